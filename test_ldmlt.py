@@ -1,0 +1,411 @@
+"""ldmlt.py against its paper: each kernel has a naive twin written from the equations."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from scipy.spatial.distance import cdist, pdist
+
+import ldmlt
+from conftest import hidden_classes, nn_error, orthonormal, peak_bytes, random_metric
+
+
+def naive_step(M, p, q, rho, alpha):
+    if q @ M @ q - p @ M @ p >= rho or not q.any():
+        return M
+    eta = alpha / np.trace(np.linalg.inv(np.eye(len(M)) - M) @ M @ np.outer(q, q))
+    return np.linalg.inv(np.linalg.inv(M) + eta * (np.outer(p, p) - np.outer(q, q)))  # (6)
+
+
+def naive_update(M, X, triplets, rho, alpha):
+    for i, j, k in triplets:
+        M = naive_step(M, X[i] - X[j], X[i] - X[k], rho, alpha)
+    return M
+
+
+def naive_distances(X, M=None):
+    Z = X[:, None] - X
+    return np.einsum("ijk,kl,ijl->ij", Z, np.eye(X.shape[1]) if M is None else M, Z)
+
+
+def naive_disorder(D, y):
+    return np.array([(d[y != c][:, None] < d[y == c]).sum() for d, c in zip(D, y, strict=False)])
+
+
+def log_det_divergence(A, B):
+    ratio = A @ np.linalg.inv(B)
+    return np.trace(ratio) - np.linalg.slogdet(ratio)[1] - len(A)  # (5)
+
+
+def class_triplets(y, m, rng):
+    i, j, k = rng.integers(len(y), size=(3, 12 * m))
+    return np.column_stack([i, j, k])[(y[i] == y[j]) & (y[i] != y[k]) & (i != j)][:m]
+
+
+def chunked(X, y, size):
+    return ((X[at : at + size], y[at : at + size]) for at in range(0, len(y), size))
+
+
+# ---- Algorithm 1
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 13, 79, 80, 130, 300])
+def test_update_equals_algorithm_1_with_explicit_inverses(d, rng):
+    X, M = rng.normal(size=(40, d)), random_metric(d, rng, 0.05, 0.6)
+    triplets = rng.integers(40, size=(75, 3))
+    got = ldmlt.update(M, X, triplets, rho=0.5, alpha=0.1)
+    assert_allclose(got, naive_update(M, X, triplets, 0.5, 0.1), rtol=0, atol=1e-10)
+    assert np.abs(got - M).max() > 1e-4
+
+
+def test_a_triplet_exactly_at_the_margin_is_left_alone():
+    X, M = np.array([[0.0], [1], [3]]), np.array([[0.5]])
+    assert ldmlt.update(M, X, [[0, 1, 2]], rho=4, alpha=0.5) == 0.5
+    assert ldmlt.update(M, X, [[0, 1, 2]], rho=4.01, alpha=0.5) > 0.5
+    assert ldmlt.update(M, X, [], rho=5, alpha=0.5) == 0.5
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.99])
+@pytest.mark.parametrize("d", [1, 4, 12, 80])
+@pytest.mark.parametrize("kind", ["classes", "reversed", "grid"])
+def test_theorem_1_survives_rounding(kind, d, alpha, rng):
+    y = np.arange(150) % 3
+    X = rng.normal(size=(150, d)) + 3 * rng.normal(size=(3, d))[y]
+    triplets = class_triplets(y, 100_000 if d < 80 else 15_000, rng)
+    if kind == "reversed":  # drives M towards 0
+        triplets = triplets[:, [0, 2, 1]]
+    if kind == "grid":  # zero and axis-parallel differences
+        X = (X > 2).astype(float)
+    M = np.eye(d) / 2
+    for _ in range(2):  # the output is valid input
+        M = ldmlt.update(M, X, triplets, rho=1e3, alpha=alpha)
+        np.linalg.cholesky(M)
+        assert np.linalg.eigvalsh(M)[-1] < 1
+        assert_array_equal(M, M.T)
+
+
+def test_one_matrix_is_the_limit_of_a_small_start(rng):
+    X, triplets = rng.normal(size=(30, 5)), rng.integers(30, size=(200, 3))
+    F = np.eye(5)
+    ldmlt._sweep(F[None], X, triplets, np.ones(200), np.full(200, 0.05))
+    small = ldmlt.update(1e-9 * np.eye(5), X, triplets, rho=1e-9, alpha=0.05)
+    assert_allclose(small * 1e9, F, atol=1e-6)
+
+
+# ---- Algorithm 2
+
+
+def test_theorem_2(rng):
+    U, X = orthonormal(12, 4, rng), rng.normal(size=(30, 12))
+    F = random_metric(4, rng, 0.1, 0.6)
+    G = ldmlt.update_compressed(F, U, X, rng.integers(30, size=(50, 3)), rho=1, alpha=0.2)
+    M, N = (np.asarray(ldmlt.CompressedMetric(U, A, np.ones(12))) for A in (F, G))
+    assert log_det_divergence(G, F) > 0.01
+    assert log_det_divergence(N, M) == pytest.approx(log_det_divergence(G, F))
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix, sparse.coo_array])
+def test_update_compressed_equals_algorithm_2(container, rng):
+    U, X = orthonormal(12, 4, rng), rng.normal(size=(30, 12))
+    start, triplets = random_metric(4, rng, 0.1, 0.6), rng.integers(30, size=(80, 3))
+    F = start
+    for i, j, k in triplets:
+        p, q = X[i] - X[j], X[i] - X[k]
+        rho = p @ p - p @ U @ U.T @ p - q @ q + q @ U @ U.T @ q + 0.7
+        F = naive_step(F, p @ U, q @ U, rho, 0.1)
+    got = ldmlt.update_compressed(start, U, container(X), triplets, rho=0.7, alpha=0.1)
+    assert_allclose(got, F, atol=1e-10)
+
+
+def test_algorithm_2_with_a_full_basis_is_algorithm_1(rng):
+    U, X = orthonormal(6, 6, rng), rng.normal(size=(30, 6))
+    F, triplets = random_metric(6, rng, 0.1, 0.6), rng.integers(30, size=(80, 3))
+    G = ldmlt.update_compressed(F, U, X, triplets, rho=0.7, alpha=0.1)
+    M = ldmlt.update(U @ F @ U.T, X, triplets, rho=0.7, alpha=0.1)
+    assert_allclose(U @ G @ U.T, M, atol=1e-10)
+
+
+def test_compressed_transform_matches_the_dense_metric(rng):
+    U, F = orthonormal(9, 3, rng), random_metric(3, rng, 0.1, 5)
+    metric, X = ldmlt.CompressedMetric(U, F, rng.uniform(0.5, 9, 9)), rng.normal(size=(20, 9))
+    E = ldmlt.transform(X, metric)
+    assert_allclose(cdist(E, E, "sqeuclidean"), naive_distances(X, np.asarray(metric)), atol=1e-10)
+    for rows in (X, sparse.csc_matrix(X)):
+        R = ldmlt.transform(rows, metric, reduced=True)
+        inside = naive_distances(X / metric.scale @ U, F)
+        assert R.shape == (20, 3)
+        assert_allclose(cdist(R, R, "sqeuclidean"), inside, atol=1e-10)
+
+
+def test_a_saved_compressed_metric_opens_without_pickle(tmp_path):
+    X, y = hidden_classes()
+    metric = ldmlt.fit_compressed(X, y, rank=4)
+    np.savez(tmp_path / "metric.npz", **metric._asdict())
+    with np.load(tmp_path / "metric.npz", allow_pickle=False) as file:
+        assert sorted(file) == ["F", "U", "scale"]
+        assert_array_equal(
+            ldmlt.transform(X, ldmlt.CompressedMetric(**file)), ldmlt.transform(X, metric)
+        )
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
+def test_compressed_triplets_are_picked_under_the_whole_metric(container, rng):
+    X, y = rng.normal(size=(60, 10)), np.repeat([0, 1, 2], 20)
+    U, F = orthonormal(10, 3, rng), random_metric(3, rng, 0.1, 5)
+    frame = ldmlt._Frame(np.zeros(10), np.ones(10), U)
+    space = ldmlt._Sample(frame, container(X), y, np.arange(60), 60).space(F, 0.4, 1)
+    M = U @ F @ U.T + 0.4 * (np.eye(10) - U @ U.T)
+    assert_allclose(
+        space.distances(np.arange(60))[0] * space.unit, naive_distances(X, M), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 0.5}, dict(ldmlt.PAPER)])
+def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options):
+    X, y = hidden_classes()
+    X = np.where(np.abs(X) > 0.5, X, 0)
+    a, b = (ldmlt.fit_compressed(A, y, rank=5, **options) for A in (X, sparse.csr_array(X)))
+    assert a.U.shape == (X.shape[1], 5)
+    assert_allclose(np.asarray(a), np.asarray(b), atol=1e-6)
+
+
+def test_fit_compressed_learns_in_a_given_basis_and_resumes():
+    X, y = hidden_classes()
+    basis = np.eye(X.shape[1])[:, :-1]
+    metric = ldmlt.fit_compressed(X, y, basis=basis)
+    assert_array_equal(metric.U, basis)
+    assert_array_equal(metric.scale, 1)
+    assert nn_error(X, y, metric) < nn_error(X, y) / 2
+    resumed = ldmlt.fit_compressed(X, y, init=metric, max_iter=1)
+    assert nn_error(X, y, resumed) < nn_error(X, y) / 2
+    with pytest.raises(ValueError, match="basis differs"):
+        ldmlt.fit_compressed(X, y, basis=basis[:, :2], init=metric)
+
+
+def test_wide_sparse_rows_stay_sparse(rng):
+    n, d, y = 600, 100_000, np.arange(600) % 3
+    columns = np.hstack(
+        [rng.integers(d, size=(n, 20)), 10 * y[:, None] + rng.integers(10, size=(n, 3))]
+    )
+    X = sparse.csr_matrix(
+        (np.ones(columns.size), (np.repeat(np.arange(n), 23), columns.ravel())), (n, d)
+    )
+    found = []
+    peak = peak_bytes(lambda: found.append(ldmlt.fit_compressed(X, y, rank=5, standardize=False)))
+    assert peak < n * d * 8 / 4
+    assert nn_error(ldmlt.transform(X, found[0], reduced=True), y) < 0.02
+    with pytest.raises(ValueError, match="limit"):
+        np.asarray(found[0])
+
+
+@pytest.mark.parametrize("size", [1, 7, 500])
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
+def test_incremental_svd_keeps_the_energy_of_the_full_one(size, container, rng):
+    X = rng.normal(size=(500, 60)) * 0.93 ** np.arange(60) @ orthonormal(60, 60, rng) + 0.3
+    U = ldmlt.incremental_svd((container(X[at : at + size]) for at in range(0, 500, size)), 8)
+    assert_allclose(U.T @ U, np.eye(8), atol=1e-12)
+    assert np.sum((X @ U) ** 2) > 0.999 * np.sum(np.linalg.svd(X)[1][:8] ** 2)
+
+
+def test_incremental_svd_stays_orthonormal_and_finds_the_rank(rng):
+    V = orthonormal(12, 3, rng)
+    X = rng.normal(size=(100_000, 3)) @ V.T
+    X[:100] = 0
+    U = ldmlt.incremental_svd(X[:, None], 5)
+    assert_allclose(U.T @ U, np.eye(3), atol=1e-12)
+    assert_allclose(U @ U.T, V @ V.T, atol=1e-9)
+
+
+# ---- Algorithm 3
+
+
+@pytest.mark.parametrize("classes", [2, 7, 90])
+@pytest.mark.parametrize("kind", ["ties", "far", "outlier", "metric", "tied metric", "wide"])
+def test_disorder_equals_brute_force(kind, classes, rng):
+    y, X, M = rng.integers(classes, size=300), rng.integers(4, size=(300, 3)).astype(float), None
+    if kind == "far":
+        X += 1e9
+    elif kind == "outlier":
+        X = rng.normal(size=X.shape)
+        X[5] = 1e3
+    elif kind == "metric":
+        X, M = rng.normal(size=X.shape), random_metric(3, rng, 0.1, 9)
+    elif kind == "tied metric":
+        M = np.array([[2.0, 1, 0], [1, 3, 1], [0, 1, 1]])
+    elif kind == "wide":
+        X = rng.integers(2, size=(300, 70)).astype(float)
+    got = ldmlt.disorder(X, y, M)
+    assert got.dtype == np.int64
+    assert_array_equal(got, naive_disorder(naive_distances(X, M), y))
+
+
+def test_disorder_on_threads_and_in_little_memory(rng):
+    X, y = rng.integers(9, size=(4000, 4)), rng.integers(3, size=4000)
+    counts = ldmlt.disorder(X, y, n_jobs=2)
+    assert_array_equal(counts[:20], naive_disorder(cdist(X[:20], X, "sqeuclidean"), y))
+    assert peak_bytes(lambda: ldmlt.disorder(X, y, n_jobs=1)) < 4000**2
+
+
+def test_dynamic_triplets_follow_section_3e(rng):
+    X, y, M = rng.normal(size=(90, 4)), rng.integers(3, size=90), random_metric(4, rng, 0.1, 9)
+    X[y == 0] += 2
+    triplets, D = ldmlt.select_triplets(X, y, M), naive_distances(X, M)
+    theta = naive_disorder(D, y)
+    assert np.abs(np.bincount(triplets[:, 0], minlength=90) - 450 * theta / theta.sum()).max() <= 1
+    for i, j, k in triplets:
+        assert j in np.argsort(np.where(y == y[i], -D[i], np.inf))[:5]
+        assert k in np.argsort(np.where(y != y[i], D[i], np.inf))[:5]
+
+
+def test_neighbour_search_equals_a_sort(rng):
+    X, y = rng.normal(size=(700, 5)), np.sort(np.r_[rng.integers(4, size=697), 4, 4, 5])
+    rows, distances = ldmlt._Space(X, None, y, np.float64, 1).neighbours(np.arange(700), 3)
+    D = naive_distances(X) + np.diag(np.full(700, np.inf))
+    for kind, mask in enumerate([y == y[:, None], y != y[:, None]]):
+        expected = np.sort(np.where(mask, D, np.inf))[:, :3]
+        order = np.argsort(np.where(mask, D, np.inf))[:, :3]
+        assert_allclose(distances[:, kind], expected)
+        assert_array_equal(rows[:, kind], np.where(np.isinf(expected), -1, order))
+
+
+@pytest.mark.parametrize("strategy", ["dynamic", "nearest", "random"])
+def test_selected_triplets_are_valid_even_with_no_disorder(strategy, rng):
+    y = np.r_[rng.integers(3, size=40), 3, 4, 4]
+    X = rng.normal(size=(43, 2)) + 100 * y[:, None]
+    i, j, k = ldmlt.select_triplets(X, y, n_triplets=300, strategy=strategy).T
+    assert len(i) == 300 and 40 not in i
+    assert (i != j).all() and (y[i] == y[j]).all() and (y[i] != y[k]).all()
+
+
+def test_paper_is_algorithm_1_on_the_triplets_of_section_4a(monkeypatch):
+    X, y = hidden_classes(n=90)
+    sweeps, sweep = [], ldmlt._sweep
+    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: sweeps.append(a[1:3]) or sweep(*a))
+    got = ldmlt.fit(X, y, standardize=False, **ldmlt.PAPER)
+    rho = np.ptp(np.percentile(pdist(X, "sqeuclidean"), [10, 90]))
+    M = 1e-9 * np.eye(X.shape[1])
+    for Z, triplets in sweeps:
+        assert len(triplets) == 5 * 90
+        M = naive_update(M, Z, triplets, 1e-9 * rho, 2 / 450)
+    assert len(sweeps) == 10
+    assert_allclose(got / np.trace(got), M / np.trace(M), atol=1e-6)
+
+
+@pytest.mark.parametrize(("strategy", "distinct"), [("static", 1), ("dynamic", 3), ("random", 3)])
+def test_only_static_triplets_are_picked_once(strategy, distinct, monkeypatch):
+    seen, sweep = set(), ldmlt._sweep
+    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: seen.add(a[2].tobytes()) or sweep(*a))
+    ldmlt.fit(*hidden_classes(), strategy=strategy, max_iter=3)
+    assert len(seen) == distinct
+
+
+def test_fit_stops_when_the_total_disorder_settles():
+    X, y = hidden_classes()
+    seen = []
+    ldmlt.fit(X, y, tol=0.01, max_iter=200, callback=seen.append)
+    taus = np.array([ldmlt.disorder(X, y, progress.metric).sum() for progress in seen])
+    changes = np.abs(np.diff(taus)) / taus[:-1]
+    assert changes[-1] <= 0.0101 and (changes[:-1] > 0.0099).all()
+    with pytest.warns(RuntimeWarning, match="raise max_iter") as caught:
+        ldmlt.fit(X, y, tol=0, max_iter=2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_cycle_does_not_grow_with_n(monkeypatch):
+    X, y = hidden_classes(n=200_000, d=30)
+    sizes, sweep = [], ldmlt._sweep
+    ldmlt.fit(X[:99], y[:99])
+    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: sizes.append(len(a[1])) or sweep(*a))
+    assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes
+    assert max(sizes) <= ldmlt._CANDIDATES
+
+
+def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
+    X, truth = rng.normal(size=(300, 8)), random_metric(8, rng, 0, 1)
+    D = naive_distances(X, np.linalg.matrix_power(truth, 8))
+    i, j, k = rng.integers(300, size=(3, 6000))
+    triplets = np.where((D[i, j] < D[i, k])[:, None], np.c_[i, j, k], np.c_[i, k, j])
+
+    def wrong(M):
+        learned, (i, j, k) = naive_distances(X, M), triplets[3000:].T
+        return np.mean(learned[i, j] > learned[i, k])
+
+    M = None
+    for batch in np.split(triplets[:3000], 30):
+        M = ldmlt.fit_triplets(X, batch, init=M)
+    assert wrong(M) < wrong(None) / 3
+    assert wrong(ldmlt.fit_triplets(X, triplets[:3000])) < wrong(None) / 3
+
+
+# ---- Streams
+
+
+@pytest.mark.parametrize("size", [1, 100, 9000])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_a_stream_learns_in_any_order_and_chunk_size(size, by_class):
+    X, y = hidden_classes(n=9000 if size > 100 else 1500)
+    X = X * 10.0 ** np.arange(-4, 4)
+    order = np.argsort(y) if by_class else np.arange(len(y))
+    M = ldmlt.fit_stream(chunked(X[order], y[order].astype(str), size))
+    X, y = X[:600], y[:600]
+    assert nn_error(X, y, M) < nn_error(X / X.std(axis=0), y) / 2
+
+
+def test_a_stream_may_reuse_its_buffer():
+    X, y = hidden_classes()
+
+    def reused():
+        rows, labels = np.empty((5, X.shape[1])), np.empty(5, int)
+        for rows[:], labels[:] in chunked(X, y, 5):
+            yield rows, labels
+
+    assert_array_equal(ldmlt.fit_stream(reused()), ldmlt.fit_stream(chunked(X, y, 5)))
+
+
+def test_a_stream_resumes_from_init():
+    X, y = hidden_classes(n=1000)
+    M = ldmlt.fit(X, y)
+    resumed = ldmlt.fit_stream([(X[:20], y[:20])], init=M)
+    assert 0 < log_det_divergence(resumed, M) < 0.05 * log_det_divergence(np.eye(8), M)
+
+
+def test_a_sparse_stream_learns_the_compressed_form():
+    X, y = hidden_classes(n=2000)
+    basis = ldmlt.incremental_svd([X], 8)
+    metric = ldmlt.fit_stream(chunked(sparse.csr_matrix(X), y, 200), basis=basis)
+    assert nn_error(X, y, metric) < nn_error(X, y) / 2
+    assert isinstance(ldmlt.fit_stream(chunked(X, y, 500), init=metric), ldmlt.CompressedMetric)
+
+
+def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypatch, rng):
+    monkeypatch.setattr(ldmlt, "_RESERVOIR", 200)
+
+    def chunks(count):
+        for at in range(count):
+            y = np.arange(256) // 4
+            X = rng.normal(size=(256, 3)) * [0.01, 1, 0] + rng.normal(size=(64, 1))[y] * [1, 0, 0]
+            yield X, y + 64 * at
+
+    ldmlt.fit_stream(chunks(2))
+    found = []
+    short, long = (
+        peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (30, 300)
+    )
+    assert long < 1.1 * short
+    assert found[1][0, 0] > 100 * found[1][1, 1] > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("chunks", "message"),
+    [
+        ([], "empty"),
+        ([(np.eye(3), [0, 0, 0])] * 2, "one class"),
+        ([(np.eye(3), [0, 1, 2]), (np.eye(3), [3, 4, 5])], "own class"),
+        ([(np.eye(3), [0, 0, 1]), (np.eye(2), [0, 1])], "chunk 1.*2 columns"),
+        ([(np.eye(3), [0, 0, 1]), (np.eye(3), [0, None, 1])], r"chunk 1.*y\[1\]"),
+        ([np.eye(3)], r"\(X, y\)"),
+    ],
+)
+def test_bad_streams(chunks, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ldmlt.fit_stream(iter(chunks))
