@@ -1,0 +1,434 @@
+"""What both modules promise alike about their input, their options and their results."""
+
+from decimal import Decimal
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import ldmlt
+import smml
+from conftest import hidden_classes, nearest_rows, nn_error, peak_bytes, random_metric
+
+
+def judgements(y, m=1500):
+    """Make triplets from labels."""
+    y = np.asarray(y)
+    i, j, k = np.random.default_rng(0).integers(len(y), size=(3, 8 * m))
+    return np.column_stack([i, j, k])[(y[i] == y[j]) & (y[i] != y[k])][:m]
+
+
+def from_triplets(X, y, **options):
+    return ldmlt.fit_triplets(X, judgements(y), **options)
+
+
+def from_pairs(X, y, **options):
+    triplets = judgements(y, 500)
+    pairs = np.vstack([triplets[:, :2], triplets[:, ::2]])
+    return smml.fit_pairs(X, pairs, np.arange(len(pairs)) < len(triplets), **options)
+
+
+def from_stream(X, y, **options):
+    return ldmlt.fit_stream([(X, y)] * 6, **options)
+
+
+def ldmlt_paper(X, y, **options):
+    return ldmlt.fit(X, y, **ldmlt.PAPER, **options)
+
+
+def smml_paper(X, y, **options):
+    return smml.fit(X, y, **smml.PAPER, **options)
+
+
+def each(name, functions):
+    ids = [f"{f.__module__}.{f.__name__}".removeprefix("test_contract.") for f in functions]
+    return pytest.mark.parametrize(name, functions, ids=ids)
+
+
+LABELLED = [ldmlt.fit, smml.fit, ldmlt.fit_compressed, from_stream]
+FRIENDLY = [*LABELLED, from_triplets, from_pairs]
+labelled, friendly = each("fit", LABELLED), each("fit", FRIENDLY)
+every_setting = each("fit", [*FRIENDLY, ldmlt_paper, smml_paper])
+both = pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
+
+
+def works(fit, X, y, **options):
+    """Fit, and check the result's form and that the caller's arrays are as they were."""
+    before = X.copy(), y.copy()
+    M = np.asarray(fit(X, y, **options))
+    assert M.shape == (X.shape[1],) * 2 and M.dtype == np.float64 and np.isfinite(M).all()
+    assert_array_equal(M, M.T)
+    root = np.sqrt(M.diagonal()) + 1e-150
+    assert np.linalg.eigvalsh(M / root / root[:, None])[0] > -1e-9
+    assert_array_equal(X, before[0])
+    assert_array_equal(y, before[1])
+    return M
+
+
+def whole_numbers():
+    X, y = hidden_classes(n=90, d=4)
+    return np.round(20 * X + 100), y
+
+
+# ---- Input that works
+
+
+@friendly
+def test_containers_and_dtypes_change_nothing(fit):
+    X, y = whole_numbers()
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    M = works(fit, X, y)
+    dtypes = (np.uint8, np.int64, np.float16, np.float32, np.longdouble, object, ">f8")
+    for variant in (
+        X.tolist(),
+        np.asfortranarray(X),
+        np.repeat(X, 2, axis=1)[:, ::2],
+        np.ma.masked_array(X),
+        frozen,
+        [[Decimal(x) for x in row] for row in X],
+        *(X.astype(dtype) for dtype in dtypes),
+    ):
+        assert_array_equal(np.asarray(fit(variant, y)), M)
+    assert_array_equal(np.asarray(fit(X > 100, y)), np.asarray(fit(1.0 * (X > 100), y)))
+
+
+@labelled
+def test_pandas_tables(fit):
+    pd = pytest.importorskip("pandas")
+    X, y = whole_numbers()
+    X[:, 3] = X[:, 3] > 100
+    table = pd.DataFrame(X, index=np.arange(90)[::-1]).astype({0: "Int64", 1: "category", 3: bool})
+    names = pd.Series(np.array(["b", "a", "c"])[y])
+    for labels in (names, names.astype("category"), names.astype("string"), names.to_frame()):
+        assert_array_equal(np.asarray(fit(table, labels)), np.asarray(fit(X, y)))
+    with pytest.raises(ValueError, match=r"y\[4\]"):
+        fit(table, names.astype("string").mask(names.index == 4))
+    with pytest.raises(TypeError, match="text"):
+        fit(table.assign(name=names), y)
+    with pytest.raises(TypeError, match="real numbers"):
+        fit(table.assign(day=pd.Timestamp("2020-01-01")), y)
+    table.iloc[7, 0] = pd.NA
+    with pytest.raises(ValueError, match=r"X\[7, 0\]"):
+        fit(table, y)
+
+
+@labelled
+def test_the_names_of_classes_change_nothing(fit):
+    X, y = whole_numbers()
+    y = y % 2
+    M = np.asarray(fit(X, y))
+    for names in (["no", "yes"], [False, True], [-1, 1], [1, -1], [0.5, 7.25], [b"a", b"b"]):
+        assert_array_equal(np.asarray(fit(X, np.array(names)[y])), M)
+    assert_array_equal(np.asarray(fit(X, [[1, "1"][c] for c in y])), M)
+    assert_array_equal(np.asarray(fit(X, y[:, None])), M)
+
+
+@every_setting
+def test_units_and_origins_change_no_neighbour(fit):
+    X, y = hidden_classes()
+    other = (X + 1000) * np.geomspace(1e-8, 1e8, 8)
+    agree = nearest_rows(X, fit(X, y)) == nearest_rows(other, fit(other, y))
+    assert agree.mean() >= (0.9 if fit is smml_paper else 1)
+
+
+@friendly
+@pytest.mark.parametrize("kind", ["constant", "dependent", "repeated", "mislabelled", "lone"])
+def test_redundant_or_odd_rows_and_columns_cost_little(fit, kind):
+    X, y = hidden_classes()
+    clean, n = nn_error(X, y, fit(X, y)), len(y)
+    if kind == "constant":
+        X = np.c_[X, np.zeros(n), np.full(n, 0.1), np.full(n, 1e9)]
+    elif kind == "dependent":
+        X = np.c_[X, X[:, 2], X[:, 3] - 2 * X[:, 4]]
+    elif kind == "repeated":
+        X, y = np.tile(X, (2, 1)), np.tile(y, 2)
+    elif kind == "mislabelled":
+        X, y = np.r_[X, X[:6]], np.r_[y, (y[:6] + 1) % 3]
+    else:
+        X, y = np.r_[X, X[:3] + 0.3], np.r_[y, 3, 4, 4]
+    assert nn_error(X[:n], y[:n], works(fit, X, y)) <= clean + 0.06
+
+
+@every_setting
+@pytest.mark.parametrize(
+    "kind", ["one column", "wide", "four rows", "three rows", "apart", "equal"]
+)
+def test_degenerate_shapes(fit, kind, rng):
+    n, d = {"one column": (60, 1), "wide": (12, 90), "four rows": (4, 2), "three rows": (3, 2)}.get(
+        kind, (60, 3)
+    )
+    y = np.arange(n) % 2
+    X = rng.normal(size=(n, d)) + (1000 if kind == "apart" else 8) * y[:, None]
+    M = works(fit, X * (kind != "equal"), y)
+    assert kind in ("equal", "three rows") or nn_error(X, y, M) == 0
+
+
+@labelled
+@pytest.mark.parametrize("size", [1e-100, 1e100])
+def test_extreme_sizes_without_standardizing(fit, size):
+    X, y = hidden_classes()
+    assert nn_error(X, y, works(fit, X * size, y, standardize=False)) < nn_error(X, y) / 2
+
+
+@each("fit", LABELLED[:3])
+def test_thousands_of_tiny_classes(fit, rng):
+    y = rng.permutation(np.repeat(np.arange(6000), 2 + np.arange(6000) % 2))
+    X = rng.normal(size=(len(y), 10)) * np.repeat([0.05, 1], 5)
+    X[:, :5] += rng.normal(size=(6000, 5))[y]
+    assert nn_error(X, y, works(fit, X, y)) < 0.4 * nn_error(X, y)
+
+
+@labelled
+def test_a_rare_class_is_not_sampled_away(fit, rng):
+    y = np.zeros(30_030, int)
+    y[rng.choice(len(y), 30, replace=False)] = 1
+    X = rng.normal(size=(len(y), 12))
+    X[y == 1, 0] = 4.5 + 0.3 * X[y == 1, 0]
+    weights = works(fit, X, y).diagonal()
+    assert weights[0] > 1.5 * weights[1:].max()
+
+
+def test_fewer_constraints_than_columns(rng):
+    X, y = rng.normal(size=(6, 20)), np.zeros(6)
+    M = works(lambda X, y: ldmlt.fit_triplets(X, [[0, 1, 2], [0, 2, 1], [3, 3, 3]]), X, y)
+    assert np.linalg.matrix_rank(M) == 20
+    for labels, sign in (([1, 1], -1), ([0, 0], 1)):
+        M = works(lambda X, y, s=labels: smml.fit_pairs(X, [[0, 1], [2, 3]], s), X, y)
+        z = X[0] - X[1]
+        assert sign * (z @ M @ z - np.sum(z**2 / X.var(axis=0))) > 0
+
+
+def test_rank_is_lowered_to_what_the_data_have():
+    X, y = hidden_classes(d=3)
+    X = np.c_[X, X @ np.ones((3, 4))]
+    assert ldmlt.fit_compressed(X, y, rank=50).U.shape == (7, 3)
+    assert len(smml.components(smml.fit(X, y, rank=50))) <= 3
+
+
+# ---- Options
+
+
+@friendly
+def test_the_seed_alone_decides(fit):
+    X, y = hidden_classes(n=2500)
+    state = np.random.get_state()[1].copy()
+    M = np.asarray(fit(X, y, random_state=5))
+    assert_array_equal(np.asarray(fit(X, y, random_state=np.random.default_rng(5))), M)
+    for n_jobs in () if fit is from_triplets else (1, 3, -1):
+        assert_array_equal(np.asarray(fit(X, y, random_state=5, n_jobs=n_jobs)), M)
+    fresh = np.asarray(fit(X, y, random_state=None))
+    assert fit is from_pairs or not np.array_equal(fresh, M)  # its full-rank solve draws nothing
+    assert_array_equal(np.random.get_state()[1], state)
+
+
+@every_setting
+def test_verbose_and_callback(fit, capsys):
+    X, y = hidden_classes()
+    seen = []
+    M = fit(X, y, callback=seen.append)
+    assert capsys.readouterr() == ("", "")
+    assert [progress.iteration for progress in seen] == list(range(1, len(seen) + 1))
+    assert_array_equal(np.asarray(seen[-1].metric), np.asarray(M))
+    early = fit(X, y, verbose=True, callback=lambda progress: progress.iteration == 2)
+    assert_array_equal(np.asarray(early), np.asarray(seen[1].metric))
+    out, err = capsys.readouterr()
+    assert out == "" and len(err.splitlines()) == 2
+
+
+@each("fit", [ldmlt.fit, smml.fit, from_triplets, from_pairs, from_stream])
+def test_init_is_in_the_units_of_x_and_may_be_singular(fit):
+    X, y = hidden_classes()
+    X = X * np.geomspace(1e-6, 1e6, 8)
+    start = smml.fit(X, y, rank=2)
+    kept = start.copy()
+    assert nn_error(X, y, works(fit, X, y, init=start)) < 0.1
+    assert_array_equal(start, kept)
+
+
+# ---- components and transform
+
+
+@both
+@pytest.mark.parametrize("rank", [6, 2, 0])
+def test_components_are_accurate_in_any_units(module, rank, rng):
+    units, A = np.geomspace(1e-8, 1e8, 6), rng.normal(size=(rank, 6))
+    M, X = A.T @ A / np.outer(units, units), rng.normal(size=(5, 6))
+    L = module.components(M)
+    assert L.shape == (rank, 6)
+    assert_allclose((L * units).T @ (L * units), A.T @ A, atol=1e-10)
+    assert_allclose(np.sum(module.transform(X * units, M) ** 2, 1), np.sum((X @ A.T) ** 2, 1))
+    assert module.components(M, 3).shape == (3, 6)
+
+
+@both
+def test_cut_components_are_the_leading_ones_with_fixed_signs(module, rng):
+    M = random_metric(6, rng, 0.1, 9)
+    w, U = np.linalg.eigh(M)
+    L = module.components(M, 2)
+    assert_allclose(L.T @ L, U[:, -2:] * w[-2:] @ U[:, -2:].T, atol=1e-10)
+    order = rng.permutation(6)
+    assert_allclose(module.components(M[np.ix_(order, order)], 2), L[:, order], atol=1e-10)
+
+
+@both
+def test_components_with_x_spread_it_most_in_any_units(module, rng):
+    M, X = random_metric(6, rng, 0.1, 9), rng.normal(size=(200, 6)) * np.arange(1, 7) + 50
+    plot = X @ module.components(M, 2, X=X).T
+    spread = np.linalg.eigvalsh(np.cov(module.transform(X, M).T))
+    assert_allclose(np.cov(plot.T), np.diag(spread[:-3:-1]), atol=1e-8)
+    units = np.geomspace(1e8, 1e-8, 6)
+    L = module.components(M / np.outer(units, units), 2, X=X * units)
+    assert_allclose(X * units @ L.T, plot)
+
+
+# ---- Input that is refused
+
+X0, Y0 = hidden_classes(n=30, d=3)
+HALF = np.eye(3) / 2
+TAKE_X = {
+    **{f"{f.__module__}.{f.__name__}": lambda X, f=f: f(X, Y0) for f in FRIENDLY},
+    "disorder": lambda X: ldmlt.disorder(X, Y0),
+    "select_triplets": lambda X: ldmlt.select_triplets(X, Y0),
+    "update": lambda X: ldmlt.update(HALF, X, [[0, 1, 2]], rho=1, alpha=0.1),
+    "update_compressed": lambda X: ldmlt.update_compressed(
+        HALF, np.eye(3), X, [], rho=1, alpha=0.1
+    ),
+    "incremental_svd": lambda X: ldmlt.incremental_svd([X], 2),
+    "ldmlt.transform": lambda X: ldmlt.transform(X, HALF),
+    "smml.transform": lambda X: smml.transform(X, HALF),
+    "components": lambda X: smml.components(HALF, X=X),
+    "solve": lambda X: smml.solve(X, Y0 == 0, (1, 2), gamma=1),
+}
+TAKE_SPARSE = {"ldmlt.fit_compressed", "update_compressed", "incremental_svd"}
+
+
+def spoiled(array, place, value, dtype=float):
+    array = array.astype(dtype)
+    array[place] = value
+    return array
+
+
+@pytest.mark.parametrize("name", TAKE_X)
+def test_bad_rows(name):
+    for X, message in (
+        (spoiled(X0, np.s_[4:, 2], np.nan), r"[XZ]\[4, 2\] is nan"),
+        (spoiled(X0, (5, 1), -np.inf, np.float32), r"[XZ]\[5, 1\] is -inf"),
+        (spoiled(X0, (5, 1), None, object), r"[XZ]\[5, 1\] is None"),
+        (spoiled(X0, (5, 1), "1.5", object), r"text.*\[5, 1\]"),
+        (np.ma.masked_equal(X0, X0[2, 1]), r"[XZ]\[2, 1\] is masked"),
+        (X0.astype(str), "text"),
+        (X0 + 1j, "complex"),
+        (X0[:, 0], r"2-D.*\(30,\)"),
+        (X0[:, :, None], "2-D"),
+        ([[1, 2], [3]], "2-D"),
+        (X0[:0], "empty|length 0"),
+        (X0[:, :0], "empty"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            TAKE_X[name](X)
+    if name in TAKE_SPARSE:
+        with pytest.raises(ValueError, match=r"X\[4, 2\] is nan"):
+            TAKE_X[name](sparse.csc_matrix(spoiled(X0, (4, 2), np.nan)))
+    else:
+        with pytest.raises(TypeError, match="toarray.*fit_compressed"):
+            TAKE_X[name](sparse.csr_matrix(X0))
+
+
+@each("fit", [*LABELLED[:3], ldmlt.disorder, ldmlt.select_triplets])
+def test_bad_labels(fit, rng):
+    for y, message in (
+        (spoiled(Y0, 3, np.nan), r"y\[3\] is nan"),
+        (spoiled(Y0, 3, None, object), r"y\[3\] is None"),
+        (["a", "b", np.nan] * 10, r"y\[2\] is nan"),
+        (np.full(30, "cat"), "one class, 'cat'"),
+        (np.arange(30), "own class"),
+        (spoiled(rng.normal(size=30), [0, 1], 0.5), "regression"),
+        (Y0[:29], r"30.*\(29,\)"),
+        (np.eye(3)[Y0], r"1-D.*\(30, 3\)"),
+        (None, "1-D"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            fit(X0, y)
+
+
+@pytest.mark.parametrize("index", [30, -1, 1.5, np.nan, 2**63])
+def test_bad_indices(index):
+    for call in (
+        lambda: ldmlt.fit_triplets(X0, [[0, 1, 2], [0, index, 2]]),
+        lambda: ldmlt.update(HALF, X0, [[0, 1, 2], [0, index, 2]], rho=1, alpha=0.1),
+        lambda: ldmlt.update_compressed(
+            HALF, np.eye(3), X0, [[0] * 3, [0, index, 2]], rho=1, alpha=0.1
+        ),
+        lambda: smml.fit_pairs(X0, [[0, 1], [0, index]], [1, 0]),
+    ):
+        with pytest.raises(ValueError, match=r"(triplets|pairs)\[1, 1\]"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("M", "message"),
+    [
+        (np.triu(np.full((3, 3), 0.2)), "symmetric"),
+        (np.diag([0.5, 0.5, -0.1]), "definite"),
+        (np.eye(2) / 2, r"\(3, 3\)"),
+        (np.full((3, 3), np.nan), "finite"),
+    ],
+)
+def test_bad_metrics(M, message):
+    for call in (
+        lambda: ldmlt.fit(X0, Y0, init=M),
+        lambda: smml.fit(X0, Y0, init=M),
+        lambda: ldmlt.disorder(X0, Y0, M),
+        lambda: ldmlt.transform(X0, M),
+        lambda: smml.transform(X0, M),
+        lambda: ldmlt.components(M, X=X0),
+        lambda: ldmlt.update(M, X0, [], rho=1, alpha=0.1),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ldmlt.update(np.eye(3), X0, [], rho=1, alpha=0.1), "between 0 and I"),
+        (lambda: ldmlt.update(0 * HALF, X0, [], rho=1, alpha=0.1), "between 0 and I"),
+        (lambda: ldmlt.update(HALF, X0, [], rho=1, alpha=1), r"alpha.*\(0, 1\)"),
+        (lambda: ldmlt.update(HALF, X0, [], rho=np.nan, alpha=0.1), "rho"),
+        (lambda: ldmlt.fit(X0, Y0, alpha=0), r"alpha.*\(0, 1\)"),
+        (lambda: ldmlt.fit(X0, Y0, strategy="best"), "'nearest', 'dynamic'"),
+        (lambda: ldmlt.fit(X0, Y0, max_iter=2.5), "max_iter"),
+        (lambda: ldmlt.fit(X0, Y0, n_jobs=0), "n_jobs"),
+        (lambda: ldmlt.fit(X0, Y0, random_state="a"), "random_state"),
+        (lambda: ldmlt.fit(X0, Y0, init=0 * HALF), "all zero"),
+        (lambda: ldmlt.fit_compressed(X0, Y0, basis=np.ones((3, 2))), "orthonormal"),
+        (lambda: ldmlt.fit_compressed(X0, Y0, basis=np.eye(4)), r"\(3, l\)"),
+        (lambda: ldmlt.fit_triplets(X0, []), "no rows"),
+        (lambda: ldmlt.fit_triplets(X0, [[0, 1]]), r"\(m, 3\)"),
+        (lambda: ldmlt.transform(X0, HALF, reduced=True), "CompressedMetric"),
+        (lambda: smml.fit(X0, Y0, strategy="best"), "'nearest', 'random'"),
+        (lambda: smml.fit(X0, Y0, solver="sdp"), "'batch', 'online'"),
+        (lambda: smml.fit(X0, Y0, tol=None), "tol"),
+        (lambda: smml.fit_pairs(X0, [], []), "no rows"),
+        (lambda: smml.fit_pairs(X0, [[0, 1]], [1, 0]), "length 1"),
+        (lambda: smml.fit_pairs(X0, [[0, 1]], [1], targets=[-1]), "at least 0"),
+        (lambda: smml.components(HALF, 4), "from 1 to 3"),
+        (lambda: smml.cayley(np.ones((3, 2)), np.ones((3, 2)), 1), "orthonormal"),
+    ],
+)
+def test_bad_options(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@each("fit", [f for f in FRIENDLY if f is not ldmlt.fit_compressed])
+def test_too_many_columns_are_refused_before_anything_large(fit):
+    X, y = np.zeros((4, 12_001)), np.arange(4) % 2
+
+    def attempt():
+        with pytest.raises(ValueError, match="12,000.*fit_compressed"):
+            fit(X, y)
+
+    assert peak_bytes(attempt) < 2**22
