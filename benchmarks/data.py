@@ -1,0 +1,120 @@
+"""Find data sets, and split them by the protocol of docs/benchmarks.md."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from sklearn import datasets
+from sklearn.decomposition import PCA
+from sklearn.model_selection import StratifiedKFold, train_test_split
+from sklearn.preprocessing import StandardScaler
+
+SMALL = ("iris", "wdbc", "seeds", "wine", "ionosphere", "sonar", "heart")
+LARGE = ("mfeat", "semeion", "usps", "isolet", "letter", "pendigits", "satimage")
+UNTUNED = ("digits", "shuttle", "caltech10_surf")
+
+SHIPPED = {
+    "iris": datasets.load_iris,
+    "wine": datasets.load_wine,
+    "wdbc": datasets.load_breast_cancer,
+    "digits": datasets.load_digits,
+}
+OPENML = {  # several ids are views of the same rows, joined side by side
+    "seeds": [1499],
+    "ionosphere": [59],
+    "sonar": [40],
+    "heart": [53],
+    "mfeat": [14, 12, 16, 40979, 22, 18],
+    "semeion": [1501],
+    "usps": [41082],
+    "isolet": [300],
+    "letter": [6],
+    "pendigits": [32],
+    "satimage": [182],
+    "shuttle": [40685],
+}
+
+
+class Fold(NamedTuple):
+    X: np.ndarray
+    y: np.ndarray
+    X_test: np.ndarray
+    y_test: np.ndarray
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Fold":
+        return Fold(function(self.X), self.y, function(self.X_test), self.y_test)
+
+    def prepared(self, most: int | None = 100) -> "Fold":
+        """Z-score on the training rows, then keep at most `most` principal components."""
+        fold = self.mapped(StandardScaler().fit(self.X).transform)
+        if most and min(fold.X.shape) > most:
+            fold = fold.mapped(PCA(most, svd_solver="full").fit(fold.X).transform)
+        return fold
+
+
+class Dataset(NamedTuple):
+    name: str
+    X: np.ndarray
+    y: np.ndarray
+    split: np.ndarray | None = None
+    group: np.ndarray | None = None
+
+    @property
+    def small(self) -> bool:
+        return len(self.y) < 1000 and self.split is None
+
+    def fold(self, train: np.ndarray, test: np.ndarray) -> Fold:
+        return Fold(self.X[train], self.y[train], self.X[test], self.y[test])
+
+    def raw_folds(self) -> list[Fold]:
+        """Five runs of five folds if the set is small; else its own split, or 70 to 30."""
+        if self.small:
+            runs = (StratifiedKFold(5, shuffle=True, random_state=run) for run in range(5))
+            return [self.fold(*rows) for run in runs for rows in run.split(self.X, self.y)]
+        if self.split is not None:
+            return [self.fold(self.split == 0, self.split == 1)]
+        rows = np.arange(len(self.y))
+        return [self.fold(*train_test_split(rows, train_size=0.7, stratify=self.y, random_state=0))]
+
+    def folds(self) -> list[Fold]:
+        return [fold.prepared(None if self.small else 100) for fold in self.raw_folds()]
+
+
+class Catalog:
+    """The sets on hand: a folder's, else scikit-learn's, else OpenML's if asked for."""
+
+    def __init__(self, folder: Path | None, download: bool, only: list[str] | None) -> None:
+        self.files = {path.stem: path for path in sorted(folder.glob("*.npz"))} if folder else {}
+        if folder and not self.files and not (download and folder.is_dir()):
+            raise ValueError(f"--data must be a folder of .npz files; {folder} has none")
+        known = list(dict.fromkeys([*SHIPPED, *self.files, *(OPENML if download else ())]))
+        if unknown := set(only or ()) - set(known):
+            raise ValueError(f"no such sets: {sorted(unknown)}; on hand are {known}")
+        self.names = only or known
+
+    def each(self, names: Iterable[str]) -> Iterator[Dataset]:
+        """Yield those of the named sets that can be had, and say which cannot."""
+        for name in names:
+            if name not in self.names:
+                print(f"skipping {name}: see --data, --download and --sets", file=sys.stderr)
+            elif name in self.files:
+                with np.load(self.files[name]) as file:
+                    X, y = file["X"].astype(float), np.unique(file["y"], return_inverse=True)[1]
+                    yield Dataset(name, X, y, file.get("split"), file.get("group"))
+            elif name in SHIPPED:
+                yield Dataset(name, *SHIPPED[name](return_X_y=True))
+            elif fetched := fetch(name):
+                yield fetched
+
+
+def fetch(name: str) -> Dataset | None:
+    """Get a set from OpenML, through scikit-learn's cache."""
+    try:
+        views = [datasets.fetch_openml(data_id=key, as_frame=False) for key in OPENML[name]]
+    except (OSError, ValueError) as error:
+        print(f"skipping {name}: the download failed: {error}", file=sys.stderr)
+        return None
+    X = np.hstack([view.data for view in views]).astype(float)
+    return Dataset(name, X, np.unique(views[0].target, return_inverse=True)[1])

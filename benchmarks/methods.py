@@ -1,0 +1,124 @@
+"""The methods under comparison, and the process that fits one of them.
+
+Each method returns L, to be applied as ``X @ L.T``. Imports wait until a method is
+called, because a peer may be absent or live in an interpreter of its own.
+"""
+
+import faulthandler
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def ours(name: str, X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    module = importlib.import_module(name)
+    return module.components(module.fit(X, y, standardize=False, random_state=seed, n_jobs=1))
+
+
+def nca(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    from sklearn.neighbors import NeighborhoodComponentsAnalysis
+
+    return NeighborhoodComponentsAnalysis(random_state=seed).fit(X, y).components_
+
+
+def mlpack_lmnn(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    import mlpack
+
+    options = {"k": 3, "optimizer": "lbfgs", "max_iterations": 100}
+    return mlpack.lmnn(input_=X.copy(), labels=y.copy(), **options)["output"].T
+
+
+def metric_learn(name: str, X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    learner = getattr(importlib.import_module("metric_learn"), name)
+    return learner(random_state=seed).fit(X, y).components_
+
+
+def random_pairs(X: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
+    """Draw SMML's 900 pairs, half of each kind; return Z, similar and percentile targets.
+
+    Distances are divided by the mean target, as `smml.fit` divides them.
+    """
+    i, j = np.random.default_rng(seed).integers(len(y), size=(2, 100_000))
+    i, j = i[i != j], j[i != j]
+    rows = np.r_[np.flatnonzero(y[i] == y[j])[:450], np.flatnonzero(y[i] != y[j])[:450]]
+    similar = y[i[rows]] == y[j[rows]]
+    b = np.where(similar, *np.percentile(np.sum((X[i[:9000]] - X[j[:9000]]) ** 2, 1), [1, 99]))
+    return (X[i[rows]] - X[j[rows]]) / np.sqrt(b.mean()), similar, b / b.mean()
+
+
+def convex_metric(
+    Z: np.ndarray,
+    similar: np.ndarray,
+    b: np.ndarray,
+    gamma: float,
+    loss: str = "squared_hinge",
+    regularizer: str = "frobenius",
+) -> tuple[np.ndarray, float]:
+    """Solve SMML's problem over the semidefinite cone with SCS; return M and the optimum."""
+    cp: Any = importlib.import_module("cvxpy")
+    d = Z.shape[1]
+    M = cp.Variable((d, d), PSD=True)
+    r = cp.pos(cp.multiply(np.where(similar, 1, -1), cp.sum(cp.multiply(Z @ M, Z), axis=1) - b))
+    penalty = {
+        "frobenius": cp.sum_squares(M - np.eye(d)),
+        "logdet": cp.trace(M) - cp.log_det(M) - d,
+        "trace": cp.trace(M),
+    }[regularizer]
+    total = cp.sum(r) if loss == "hinge" else cp.sum_squares(r)
+    optimum = cp.Problem(cp.Minimize(penalty + gamma * total)).solve(solver="SCS")
+    return M.value, optimum
+
+
+def convex(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    Z, similar, b = random_pairs(X, y, seed)
+    M, _ = convex_metric(Z, similar, b, gamma=300 * X.shape[1] / 900)
+    w, U = np.linalg.eigh(M)
+    return (U * np.sqrt(w.clip(0))).T
+
+
+METHODS: dict[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
+    "ldmlt.fit": partial(ours, "ldmlt"),
+    "smml.fit": partial(ours, "smml"),
+    "scikit-learn NCA": nca,
+    "mlpack LMNN": mlpack_lmnn,
+    "metric-learn LMNN": partial(metric_learn, "LMNN"),
+    "metric-learn ITML": partial(metric_learn, "ITML_Supervised"),
+    "CVXPY": convex,
+}
+
+
+def memory(field: str) -> float:
+    """Return this process's VmRSS or VmHWM (its peak) in MiB; NaN except on Linux."""
+    status = Path("/proc/self/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(field)), np.nan)
+
+
+def main(name: str, folder: Path, cap: float, seeds: int) -> None:
+    """Fit every fold in `folder` with every seed, and leave the results there."""
+    method, rng = METHODS[name], np.random.default_rng(0)
+    for d in (2, 100) if name == "ldmlt.fit" else (2,):  # load and compile off the clock
+        method(rng.normal(size=(40, d)), np.arange(40) % 2, 0)
+    with np.load(folder / "folds.npz") as file:
+        arrays = [file[key] for key in file]
+    before, maps, times = memory("VmRSS"), [], []
+    for seed in range(seeds):
+        for X, y in zip(arrays[::2], arrays[1::2], strict=True):
+            faulthandler.dump_traceback_later(cap, exit=True)  # ends compiled code too
+            start = time.perf_counter()
+            maps.append(method(X, y, seed))
+            times.append(time.perf_counter() - start)
+    faulthandler.cancel_dump_traceback_later()
+    (folder / "cost.json").write_text(json.dumps([np.median(times), memory("VmHWM") - before]))
+    np.savez(folder / "maps.npz", *maps)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4]))

@@ -1,0 +1,83 @@
+"""The compressed form, the incremental SVD and streams."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+import ldmlt
+from benchmarks.data import Catalog
+from benchmarks.measure import Settings, error, euclidean, fresh, here, progress, table, timed
+from benchmarks.methods import memory
+from benchmarks.speed import blobs
+
+
+def compressed(catalog: Catalog) -> None:
+    for data in catalog.each(["isolet"]):
+        folds = data.raw_folds()
+        ldmlt.fit(*blobs(100, 100))
+        ldmlt.fit(*blobs(100, 5))
+        rows: list[list[Any]] = [["Euclidean", here(euclidean, folds).error, ""]]
+        learners: dict[str, partial[Any]] = {
+            "fit": partial(ldmlt.fit),
+            "fit_compressed, rank 30": partial(ldmlt.fit_compressed, rank=30),
+            "fit_compressed, rank 100": partial(ldmlt.fit_compressed, rank=100),
+        }
+        for name, learn in learners.items():
+            progress(f"isolet: {name}")
+            runs = [here(partial(learn, random_state=s, n_jobs=1), folds)[:2] for s in range(3)]
+            rows.append([name, *np.mean(runs, axis=0)])
+        table("ISOLET, all 617 raw columns", ["", "5-NN error in %", "Seconds"], rows)
+        U = ldmlt.incremental_svd(np.array_split(data.X, 25), 30)
+        best = np.sum(np.linalg.svd(data.X, compute_uv=False)[:30] ** 2)
+        V = ldmlt.incremental_svd((data.X[[i % len(data.X)]] for i in range(100_000)), 30)
+        row = [
+            f"{np.sum((data.X @ U) ** 2) / best:.3%}",
+            f"{np.abs(V.T @ V - np.eye(30)).max():.0e}",
+        ]
+        head = ["Energy kept from 25 chunks", "Largest entry of U'U - I after 100,000 single rows"]
+        table("incremental_svd on ISOLET, rank 30", head, [row])
+
+
+def streams(catalog: Catalog) -> None:
+    for data in catalog.each(["letter"]):
+        (fold,) = data.raw_folds()
+        rows = [["Euclidean", error(fold)]]
+        shuffled = np.random.default_rng(0).permutation(len(fold.y))
+        for name, order in (("Shuffled", shuffled), ("Sorted by class", np.argsort(fold.y))):
+            chunks = [(fold.X[part], fold.y[part]) for part in np.array_split(order, 32)]
+            errors = [error(fold, ldmlt.fit_stream(chunks, random_state=s)) for s in range(3)]
+            rows.append([name, np.mean(errors)])
+        table("fit_stream on letter in 32 chunks", ["", "5-NN error in %"], rows)
+
+
+def sparse_cost() -> list[float]:
+    """Fit 5,000 rows of 100 words from 100,000; return the seconds and the peak MiB."""
+    rng, y = np.random.default_rng(0), np.arange(5000) % 10
+    words = (100_000 * rng.random((5000, 100)) ** 3).astype(int)
+    words[:, :10] = 1000 + 100 * y[:, None] + rng.integers(100, size=(5000, 10))
+    X = sparse.csr_matrix(
+        (np.ones(words.size), words.ravel(), np.arange(5001) * 100), (5000, 100_000)
+    )
+    return [timed(partial(ldmlt.fit_compressed, X, y, rank=30))[1], memory("VmHWM")]
+
+
+def stream_cost(rows: int) -> list[float]:
+    chunks = (blobs(10_000, 16, seed) for seed in range(rows // 10_000))
+    return [timed(partial(ldmlt.fit_stream, chunks))[1], memory("VmHWM")]
+
+
+def run(catalog: Catalog, settings: Settings) -> None:
+    """the compressed form, the incremental SVD and streams"""
+    compressed(catalog)
+    streams(catalog)
+    rows = []
+    for name, call in {
+        "fit_compressed, 5,000 x 100,000 sparse, rank 30": "sparse_cost()",
+        "fit_stream, 1,000,000 x 16": "stream_cost(10**6)",
+        "fit_stream, 10,000,000 x 16": "stream_cost(10**7)",
+    }.items():
+        progress(name)
+        rows.append([name, *fresh("wide", call)])
+    table("Made-up data, each in a new process", ["", "Seconds", "Peak MiB of the process"], rows)
