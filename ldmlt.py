@@ -407,24 +407,30 @@ def _sweep(stack: _Array, Z: _Array, triplets: _Array, rho: _Array, alpha: _Arra
     `stack` holds M and B, or M alone where B equals M. As ``B^-1 = M^-1 - I``,
     equation (6) moves both alike. Each triplet has its own `rho` and `alpha`.
     """
-    d = Z.shape[1]
+    Z, triplets, d = _floats(Z), np.ascontiguousarray(triplets), Z.shape[1]
     inverse = np.linalg.inv(stack[0]).diagonal()
     guard = np.array([stack[-1].diagonal(), inverse, inverse])  # see _is_safe
-    wide = d >= 80  # from here on matrix products beat the plain loop
-    size = 32 if wide else 4096  # Ctrl-C is heard between blocks
-    applied = 0
-    for start in range(0, len(triplets), size):
-        block = slice(start, start + size)
-        V = Z[triplets[block, :1]] - Z[triplets[block, 1:]]  # (size, 2, d): p and q
-        if not wide:
-            applied += _steps(stack, V, rho[block], alpha[block], guard)
-            continue
+    if d < 80:  # in slabs, between which Ctrl-C is heard
+        slabs = _blocks(len(triplets), 2**14)
+        return sum(_steps(stack, Z, triplets[t], rho[t], alpha[t], guard) for t in slabs)
+    applied = 0  # wider, the same steps run faster through matrix products
+    for t in _blocks(len(triplets), min(d // 4, 64)):
+        V = Z[triplets[t, :1]] - Z[triplets[t, 1:]]  # (block, 2, d): p and q
         W = V.reshape(-1, d) @ stack  # Mp, Mq, Bp and Bq as the block starts
-        count = _delayed_steps(W, V, rho[block], alpha[block], guard)
+        count = _delayed_steps(W, V, rho[t], alpha[t], guard)
         for matrix, uv in zip(stack, W[:, : 2 * count], strict=True):
-            matrix += (uv.T * np.tile([-1.0, 1.0], count)) @ uv  # every - uu' + vv' at once
+            _add_steps(matrix, uv)
         applied += count
     return applied
+
+
+def _add_steps(M: _Array, uv: _Array) -> None:
+    """Add every ``vv' - uu'`` to M, given rows u, v, u, v, ...; compute half, mirror the rest."""
+    signed = uv.copy()
+    signed[::2] *= -1
+    for strip in _blocks(len(M), 128):
+        M[strip, strip.start :] += signed[:, strip].T @ uv[:, strip.start :]
+        M[strip.stop :, strip] = M[strip, strip.stop :].T
 
 
 # ---- Algorithm 2 (section III-D) -----------------------------------------------------
@@ -657,10 +663,11 @@ def _pull(Z: _Array, F: _Array, triplets: _Array, scale: _Array, share: float) -
     directions in which no neighbours differ from growing without end.
     """
     P = (Z[triplets[:, 0]] - Z[triplets[:, 1]]) / np.sqrt(scale)[:, None]
-    G = P.T @ P
-    G += 0.1 * G.diagonal().mean() * np.eye(len(G))
+    d = len(F)  # narrow products go in tiles, which leave BLAS's threads asleep: see _Space
+    G = sum((P[rows].T @ P[rows] for rows in _blocks(len(P), 64 if d <= 64 else len(P))), 0 * F)
+    G += 0.1 * G.diagonal().mean() * np.eye(d)
     loss = np.sum(F * G)
-    return G * (share * _PULL * len(F) / loss) if loss > 0 else None
+    return G * (share * _PULL * d / loss) if loss > 0 else None
 
 
 def _damped(alpha: float, pp: _Array, qq: _Array) -> _Array:
@@ -745,7 +752,10 @@ def _whole_space(
     Z = _floats(data[order])
     Z -= np.quantile(Z, 0.5, axis=0, method="lower")  # whole numbers stay whole
     root = None if M is None else _factor(M, Z.shape[1]).T
-    return _Space(Z, root, labels[order], np.float64, _check_jobs(n_jobs)), order
+    exact = M is None and _squared_norms(Z).max() < 2**16 and not (Z % 1).any()  # in float32
+    return _Space(
+        Z, root, labels[order], np.float32 if exact else np.float64, _check_jobs(n_jobs)
+    ), order
 
 
 def _lengths(E: Any, triplets: _Array) -> _Array:
@@ -771,7 +781,9 @@ class _Frame(NamedTuple):
         """Shift and scale rows; sparse ones are not shifted, which changes no distance."""
         if sparse.issparse(X):
             return X @ sparse.diags(1 / self.scale)
-        return (_floats(X) - self.origin) / self.scale
+        Z = _floats(X) - self.origin
+        Z /= self.scale
+        return Z
 
     def metric(self, F: _Array, c: float) -> Any:
         """Express the learned state in the caller's units."""
@@ -990,20 +1002,25 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_jit
-def _steps(stack: _Array, V: _Array, rho: _Array, alpha: _Array, guard: _Array) -> int:
-    """Algorithm 1, a triplet at a time. V[t] holds p and q."""
-    d = V.shape[2]
-    W = np.empty((len(stack), 2, d))
+def _steps(
+    stack: _Array, Z: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
+) -> int:
+    """Algorithm 1, a triplet at a time."""
+    d = Z.shape[1]
+    p, q, W = np.empty(d), np.empty(d), np.empty((len(stack), 2, d))
     applied = 0
-    for t in range(len(V)):
+    for t in range(len(triplets)):
+        anchor, similar, dissimilar = triplets[t, 0], triplets[t, 1], triplets[t, 2]
+        for i in range(d):
+            p[i], q[i] = Z[anchor, i] - Z[similar, i], Z[anchor, i] - Z[dissimilar, i]
         for s in range(len(stack)):
             for i in range(d):
                 Mp = Mq = 0.0
                 for j in range(d):
-                    Mp += stack[s, i, j] * V[t, 0, j]
-                    Mq += stack[s, i, j] * V[t, 1, j]
+                    Mp += stack[s, i, j] * p[j]
+                    Mq += stack[s, i, j] * q[j]
                 W[s, 0, i], W[s, 1, i] = Mp, Mq
-        if _step(W, 0, V[t], rho[t], alpha[t], guard):
+        if _step(W, 0, p, q, rho[t], alpha[t], guard):
             applied += 1
             for s in range(len(stack)):
                 for i in range(d):
@@ -1014,13 +1031,14 @@ def _steps(stack: _Array, V: _Array, rho: _Array, alpha: _Array, guard: _Array) 
 
 
 @_jit
-def _step(W: _Array, at: int, pq: _Array, rho: float, alpha: float, guard: _Array) -> bool:
+def _step(
+    W: _Array, at: int, p: _Array, q: _Array, rho: float, alpha: float, guard: _Array
+) -> bool:
     """Decide on one triplet, and write equation (7) as ``M - uu' + vv'``.
 
     Rows `at` and `at + 1` of W[0] hold Mp and Mq, and those of W[-1] hold Bp and Bq. If
     the triplet is to be applied, they become each matrix's u and v.
     """
-    p, q = pq[0], pq[1]
     qBq = _dot(q, W[len(W) - 1, at + 1])
     if _dot(q, W[0, at + 1]) - _dot(p, W[0, at]) >= rho or not qBq > 1e-300:
         return False
@@ -1072,17 +1090,22 @@ def _delayed_steps(W: _Array, V: _Array, rho: _Array, alpha: _Array, guard: _Arr
     """
     done = 0  # rows of W that hold a u or a v
     for t in range(len(V)):
+        p, q = V[t, 0], V[t, 1]
         for s in range(len(W)):
-            for side in range(2):
-                x, row = V[t, side], W[s, done + side]
-                for i in range(len(x)):
-                    row[i] = W[s, 2 * t + side, i]
-                for r in range(0, done, 2):
-                    u, v = W[s, r], W[s, r + 1]
-                    ux, vx = _dot(u, x), _dot(v, x)
-                    for i in range(len(x)):
-                        row[i] += vx * v[i] - ux * u[i]
-        if _step(W, done, V[t], rho[t], alpha[t], guard):
+            Mp, Mq = W[s, done], W[s, done + 1]
+            for i in range(len(p)):
+                Mp[i], Mq[i] = W[s, 2 * t, i], W[s, 2 * t + 1, i]
+            for r in range(0, done, 2):
+                u, v = W[s, r], W[s, r + 1]
+                up = uq = vp = vq = 0.0
+                for i in range(len(p)):
+                    up, uq = up + u[i] * p[i], uq + u[i] * q[i]
+                    vp, vq = vp + v[i] * p[i], vq + v[i] * q[i]
+                for i in range(len(p)):
+                    ui, vi = u[i], v[i]
+                    Mp[i] += vp * vi - up * ui
+                    Mq[i] += vq * vi - uq * ui
+        if _step(W, done, p, q, rho[t], alpha[t], guard):
             done += 2
     return done // 2
 
@@ -1091,34 +1114,45 @@ def _delayed_steps(W: _Array, V: _Array, rho: _Array, alpha: _Array, guard: _Arr
 def _count_disorder(D: _Array, own: _Array, low: int, n: int, counts: _Array) -> None:
     """For each row of D, count the pairs of a sorted `own` distance and a smaller other one.
 
-    The row's class starts at column `low`. Equal-width buckets over `own` place nearly
-    every other distance with no search.
+    The row's class starts at column `low`. Distances fall into equal-width buckets. Most
+    buckets hold at most one distinct own distance, their edge, so a table tells how many
+    own distances exceed any other. In the rest, the mixed ones, it takes a bisection.
     """
     size = own.shape[1]
-    buckets = 4 * size
-    first = np.empty(buckets + 2, np.uint32)  # own[first[b]:first[b + 1]] lie in bucket b
+    buckets, top = 4 * size, 4.0 * size
+    edge = np.zeros(buckets + 1)
+    above = np.empty(2 * buckets + 2, np.int32)  # before a bucket's edge, and from it on
+    ends = np.empty(buckets + 1, np.int32)  # where a mixed bucket ends in `own`; else 0
     place = np.empty(n, np.uint32)
     for a in range(len(D)):
         row, mine = D[a], own[a]
-        per_unit = buckets / max(float(mine[size - 1]), 1e-300)
-        for b in range(buckets + 2):
-            first[b] = 0
-        for j in range(size):
-            first[int(min(max(mine[j] * per_unit, 0.0), buckets - 1.0)) + 1] += 1
-        for b in range(buckets):
-            first[b + 1] += first[b]
+        per_unit = buckets / max(float(mine[size - 1]), 1e-290)
+        j, any_mixed = 0, False
+        for b in range(buckets + 1):
+            first = j
+            while j < size and (mine[j] * per_unit < b + 1 or b == buckets):
+                j += 1
+            mixed = j > first and mine[first] < mine[j - 1]
+            edge[b] = mine[min(first, size - 1)]
+            above[2 * b], above[2 * b + 1] = size - first, 0 if mixed else size - j
+            ends[b], any_mixed = j * mixed, any_mixed or mixed
         for k in range(n):
-            place[k] = np.int32(min(max(row[k] * per_unit, 0.0), buckets - 1.0))
+            scaled = row[k] * per_unit
+            scaled = scaled if scaled < top else top
+            place[k] = np.int32(scaled if scaled > 0.0 else 0.0)
         total = np.int64(0)
         for start, stop in ((0, low), (low + size, n)):
             for k in range(np.uint64(start), np.uint64(stop)):
-                x, i, j = row[k], np.int64(first[place[k]]), np.int64(first[place[k] + 1])
-                above = mine[np.uint64(min(i, size - 1))] <= x
-                if above & (x < mine[np.uint64(max(j - 1, 0))]):  # inside the bucket: bisect
+                at = place[k]
+                total += above[np.uint64(at + at) + np.uint64(row[k] >= edge[at])]
+            for k in range(np.uint64(start), np.uint64(stop if any_mixed else start)):
+                at = place[k]
+                if ends[at] and row[k] >= edge[at]:  # the table gave 0
+                    i, j = size - above[at + at], ends[at]
                     while i < j:
                         middle = (i + j) // 2
-                        i, j = (middle + 1, j) if mine[middle] <= x else (i, middle)
-                total += size - (j if above else i)
+                        i, j = (middle + 1, j) if mine[middle] <= row[k] else (i, middle)
+                    total += size - i
         counts[a] = total
 
 
@@ -1144,18 +1178,20 @@ def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distanc
     for a in range(len(D)):
         for part in range(3):
             index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
-            for start in range(spans[a, part], spans[a, part + 1], 64):
-                run = D[a, start : min(start + 64, spans[a, part + 1])]
-                worst, hits = best[last], 0
-                for j in range(len(run)):  # vectorises, and most runs end here
-                    hits += run[j] < worst
-                for j in range(len(run) if hits else 0):
-                    if floor[a] < run[j] < best[last]:
+            worst, end = best[last], spans[a, part + 1]
+            for start in range(spans[a, part], end, 128):
+                hit = np.int32(start + 128 > end)
+                for j in range(0 if hit else 128):  # vectorises, and most runs end here
+                    hit |= np.int32(D[a, np.uint64(start + j)] < worst)
+                for j in range(start, min(start + 128, end) if hit else 0):
+                    x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
+                    if x < worst and x > floor[a]:
                         k = last
-                        while k > 0 and best[k - 1] > run[j]:
+                        while k > 0 and best[k - 1] > x:
                             best[k], index[k] = best[k - 1], index[k - 1]
                             k -= 1
-                        best[k], index[k] = run[j], start + j
+                        best[k], index[k] = x, j
+                        worst = best[last]
 
 
 class _Space:
@@ -1200,7 +1236,8 @@ class _Space:
     def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
         """Call ``visit(block, D, noise)`` with the `distances` of each block of anchors."""
         n = len(self.E)
-        blocks = _blocks(len(anchors), min(2**22 // n, 256 if len(self.tiles) == 1 else 64))
+        size = min(2**22 // n, 256) if len(self.tiles) == 1 else 128 if n < 2**13 else 32
+        blocks = _blocks(len(anchors), size)
 
         def work(block: slice) -> None:
             visit(block, *self.distances(anchors[block]))

@@ -908,18 +908,20 @@ def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distanc
     for a in range(len(D)):
         for part in range(3):
             index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
-            for start in range(spans[a, part], spans[a, part + 1], 64):
-                run = D[a, start : min(start + 64, spans[a, part + 1])]
-                worst, hits = best[last], 0
-                for j in range(len(run)):  # vectorises, and most runs end here
-                    hits += run[j] < worst
-                for j in range(len(run) if hits else 0):
-                    if floor[a] < run[j] < best[last]:
+            worst, end = best[last], spans[a, part + 1]
+            for start in range(spans[a, part], end, 128):
+                hit = np.int32(start + 128 > end)
+                for j in range(0 if hit else 128):  # vectorises, and most runs end here
+                    hit |= np.int32(D[a, np.uint64(start + j)] < worst)
+                for j in range(start, min(start + 128, end) if hit else 0):
+                    x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
+                    if x < worst and x > floor[a]:
                         k = last
-                        while k > 0 and best[k - 1] > run[j]:
+                        while k > 0 and best[k - 1] > x:
                             best[k], index[k] = best[k - 1], index[k - 1]
                             k -= 1
-                        best[k], index[k] = run[j], start + j
+                        best[k], index[k] = x, j
+                        worst = best[last]
 
 
 class _Space:
@@ -964,7 +966,8 @@ class _Space:
     def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
         """Call ``visit(block, D, noise)`` with the `distances` of each block of anchors."""
         n = len(self.E)
-        blocks = _blocks(len(anchors), min(2**22 // n, 256 if len(self.tiles) == 1 else 64))
+        size = min(2**22 // n, 256) if len(self.tiles) == 1 else 128 if n < 2**13 else 32
+        blocks = _blocks(len(anchors), size)
 
         def work(block: slice) -> None:
             visit(block, *self.distances(anchors[block]))

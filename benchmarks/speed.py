@@ -29,7 +29,7 @@ def blobs(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
 def update_rate() -> None:
     rng, rows = np.random.default_rng(0), []
     A = rng.standard_normal((1500, 1500))
-    for d, m in ((13, 400_000), (100, 50_000), (617, 10_000)):
+    for d, m in ((13, 400_000), (100, 30_000), (617, 20_000)):
         X, triplets = rng.standard_normal((1000, d)), (np.arange(3 * m) % 1000).reshape(m, 3)
         update = partial(ldmlt.update, np.eye(d) / 2, X, triplets, rho=1e9, alpha=1e-5)
         # The two take turns, so that both meet the machine in the same state.
@@ -64,9 +64,9 @@ def disorder_ratio(catalog: Catalog) -> None:
         table("disorder on letter", ["NumPy sort, s", "Ours, s", "Times faster", "Equal"], [row])
 
 
-def workloads() -> dict[str, float]:
+def workloads(letter: str | None) -> dict[str, float]:
     """Time a range of calls under this process's thread settings."""
-    narrow, tall, wide = blobs(15_000, 16), blobs(100_000, 50), blobs(5000, 300)
+    narrow, tall, wide = blobs(15_000, 16), blobs(100_000, 50), blobs(3000, 300)
     middle, small = blobs(8000, 100), blobs(300, 30)
     chunks = list(zip(*(np.split(array[:20_000], 10) for array in tall), strict=True))
     jobs: dict[str, partial[Any]] = {
@@ -75,18 +75,22 @@ def workloads() -> dict[str, float]:
         "ldmlt.fit, 15,000 x 16": partial(ldmlt.fit, *narrow),
         "ldmlt.fit, 100,000 x 50": partial(ldmlt.fit, *tall),
         "ldmlt.fit, 8,000 x 100": partial(ldmlt.fit, *middle),
-        "ldmlt.fit, 5,000 x 300": partial(ldmlt.fit, *wide),
-        "fit_compressed, 5,000 x 300": partial(ldmlt.fit_compressed, *wide),
+        "ldmlt.fit, 3,000 x 300": partial(ldmlt.fit, *wide),
+        "fit_compressed, 3,000 x 300": partial(ldmlt.fit_compressed, *wide),
         "fit_stream, 20,000 x 50": partial(ldmlt.fit_stream, chunks),
         "smml.fit, 300 x 30": partial(smml.fit, *small),
         "smml.fit, 15,000 x 16": partial(smml.fit, *narrow),
         "smml.fit, 8,000 x 100": partial(smml.fit, *middle),
     }
+    if letter:
+        with np.load(letter) as file:
+            jobs["ldmlt.fit, letter"] = partial(ldmlt.fit, file["X"], file["y"])
     return {name: timed(job, 3)[1] for name, job in jobs.items()}
 
 
-def threads() -> None:
-    runs = [fresh("speed", "workloads()", count) for count in (1, None, 1, None)]
+def threads(catalog: Catalog) -> None:
+    letter = str(catalog.files["letter"].resolve()) if "letter" in catalog.files else None
+    runs = [fresh("speed", f"workloads({letter!r})", count) for count in (1, None, 1, None)]
     rows = []
     for name in runs[0]:
         one, many = (min(run[name] for run in runs[at::2]) for at in (0, 1))
@@ -132,7 +136,7 @@ def run(catalog: Catalog, settings: Settings) -> None:
     experiments: dict[str, Callable[[], None]] = {
         "update": update_rate,
         "disorder": partial(disorder_ratio, catalog),
-        "threads": threads,
+        "threads": partial(threads, catalog),
         "start-up": start_up,
         "growth": growth,
     }
