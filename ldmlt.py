@@ -642,7 +642,8 @@ def _nearest_teacher(plan: _Plan) -> _Teacher:
         space, anchors, Z = sample.space(F, c, plan.n_jobs), sample.anchors, sample.Z
         count = _PER_ANCHOR * len(anchors)
         triplets, (pp, qq, scale) = _boundary_triplets(space, anchors, count, False, plan.rng)
-        pull = _pull(Z, F, triplets[:_ANCHORS], scale[:_ANCHORS], len(anchors) / sample.pace)
+        weight, sizes = len(triplets), np.maximum(scale, pp / 10)  # no one anchor rules the pull
+        pull = _pull(Z, F, triplets[:_ANCHORS], sizes[:_ANCHORS], len(anchors) / sample.pace)
         rho = _MARGIN * sample.X.shape[1] ** -0.12 * scale  # distances draw level as d grows
         close = qq - pp < 1.5 * rho  # the rest are too far from violation to be worth a test
         triplets, pp, qq, rho = triplets[close], pp[close], qq[close], rho[close]
@@ -650,7 +651,7 @@ def _nearest_teacher(plan: _Plan) -> _Teacher:
             inside = _lengths(space.E, triplets)
             rho, (pp, qq) = rho + (pp - inside[0]) - (qq - inside[1]), inside
         rate = plan.alpha or min(_RATE * len(F) / (_PER_ANCHOR * sample.pace), 0.5)
-        return _Lesson(sample.frame, Z, triplets, rho, _damped(rate, pp, qq), len(anchors), pull)
+        return _Lesson(sample.frame, Z, triplets, rho, _damped(rate, pp, qq), weight, pull)
 
     return teach
 

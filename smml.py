@@ -780,6 +780,8 @@ def _nearest_pairs(
     distances[rows < 0] = 0
     scale = (distances[:, 0].max(axis=1) + distances[:, 1, 0])[a] / 2
     Z = E[anchors[a]] - E[rows[a, kind, nth]]
+    shrink = np.minimum(10 * np.median(scale) / scale, 1)  # or an outlier's pairs would rule
+    Z, scale = Z * np.sqrt(shrink)[:, None], scale * shrink
     return Z, kind == 0, scale * np.where(kind == 0, 1 - _GAP, 1 + _GAP)
 
 
