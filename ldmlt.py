@@ -8,9 +8,9 @@ Version 0.1.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under th
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
-    import ldmlt
-    from sklearn.datasets import load_wine
-    X, y = load_wine(return_X_y=True)
+    import numpy as np, ldmlt
+    X = np.random.default_rng(0).normal(size=(300, 10))
+    y = X[:, 0] + X[:, 1] > 0
     M = ldmlt.fit(X, y)          # (a - b) @ M @ (a - b) is the squared distance
     E = ldmlt.transform(X, M)    # the same distances, now Euclidean
 
@@ -31,7 +31,8 @@ Departures from the paper
        `fit` functions start at a vanishing multiple of I, where B equals M.
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
-    4. The default strategy, "nearest", is not the paper's. `PAPER` is.
+    4. The default strategy, "nearest", is not the paper's: it samples the rows, takes
+       near positives, adds a second loss and averages the cycles. `PAPER` does none of it.
 """
 
 from __future__ import annotations
@@ -753,10 +754,9 @@ def _whole_space(
     Z = _floats(data[order])
     Z -= np.quantile(Z, 0.5, axis=0, method="lower")  # whole numbers stay whole
     root = None if M is None else _factor(M, Z.shape[1]).T
-    exact = M is None and _squared_norms(Z).max() < 2**16 and not (Z % 1).any()  # in float32
-    return _Space(
-        Z, root, labels[order], np.float32 if exact else np.float64, _check_jobs(n_jobs)
-    ), order
+    exact = M is None and _squared_norms(Z).max() < 2**16 and not (Z % 1).any()  # even in float32
+    dtype = np.float32 if exact else np.float64
+    return _Space(Z, root, labels[order], dtype, _check_jobs(n_jobs)), order
 
 
 def _lengths(E: Any, triplets: _Array) -> _Array:
@@ -899,9 +899,8 @@ def _stream_samples(
         learnable |= len(able) > 0 and labels[-1] > 0
         # Old rows are anchors too, so that a chunk of one class does not take over.
         new = _pick_anchors(labels, able[order[able] >= old], _ANCHORS // 2, rng)
-        again = _pick_anchors(
-            labels, able[order[able] < old], min(3 * len(new), _ANCHORS // 2), rng
-        )
+        replays = min(3 * len(new), _ANCHORS // 2)
+        again = _pick_anchors(labels, able[order[able] < old], replays, rng)
         pace = _ANCHORS if resumed else min(seen, _ANCHORS)
         yield _Sample(frame, X[order], labels, np.union1d(new, again), pace)
         place = np.arange(len(labels)) - np.searchsorted(labels, labels)  # within its class

@@ -8,9 +8,9 @@ Version 0.1.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under th
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
-    import smml
-    from sklearn.datasets import load_wine
-    X, y = load_wine(return_X_y=True)
+    import numpy as np, smml
+    X = np.random.default_rng(0).normal(size=(300, 10))
+    y = X[:, 0] + X[:, 1] > 0
     M = smml.fit(X, y)          # (a - b) @ M @ (a - b) is the squared distance
     E = smml.transform(X, M)    # the same distances, now Euclidean
 
@@ -96,7 +96,7 @@ def fit(
     strategy: str = "nearest",
     gamma: float = 1000.0,
     max_iter: int = 5000,
-    tol: float = 0.1,
+    tol: float | None = None,
     init: ArrayLike | None = None,
     block_size: int | None = None,
     standardize: bool = True,
@@ -115,8 +115,11 @@ def fit(
         Class labels of any type.
     rank : int, optional
         The most that M's rank may be; lowered to what the data have. Full by default.
-    solver, loss, regularizer, max_iter, tol, block_size
+    solver, loss, regularizer, max_iter, block_size
         As in `solve`.
+    tol : float, optional
+        As in `solve`. The pairs are only a sample, so it is loose: 0.1 with "nearest",
+        and 0.01 with "random".
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. "random"
@@ -152,6 +155,8 @@ def fit(
     labels = _check_classes(y, len(data))
     _check_choice(strategy, "strategy", ("nearest", "random"))
     method = _check_method(solver, loss, regularizer, gamma, block_size)
+    if tol is None:
+        tol = 0.1 if strategy == "nearest" else 0.01
     plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
     report = _reporter(verbose, callback)
     frame = _Frame(data, standardize, init)
@@ -355,9 +360,8 @@ def solve(
     report = _reporter(verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
-    problem = _Problem(
-        differences, np.where(alike, 1.0, -1.0), _check_targets(targets, alike), method
-    )
+    b = _check_targets(targets, alike)
+    problem = _Problem(differences, np.where(alike, 1.0, -1.0), b, method)
 
     def ordered(U: _Array, w: _Array) -> tuple[_Array, _Array]:
         order = np.argsort(-w, kind="stable")
@@ -396,9 +400,10 @@ class _Problem(NamedTuple):
     width: float = 0.0
 
     def regularize(self, w: _Array) -> tuple[float, _Array]:
-        with np.errstate(all="ignore"):  # log(0) is infinite, and the line search backs off
+        """Return R and its gradient. Where either is infinite R is, so line searches back off."""
+        with np.errstate(all="ignore"):
             value, gradient = self.method.regularizer(w.copy())
-        return float(value), np.asarray(gradient, dtype=float)
+        return float(value) if np.isfinite(gradient).all() else np.inf, np.asarray(gradient, dtype=float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = np.maximum(self.s * (distances - self.b), 0)
@@ -503,8 +508,8 @@ def _newton_step(problem: _Problem, A: _Array, w: _Array) -> tuple[_Array, _Arra
     damping = 0.1 * np.abs(gradient) / (w + w.mean() + 1e-100)  # for where all is flat
     active *= np.sqrt(curvature)[:, None]
     H = active.T @ active
-    H += np.diag(bend + damping * ((w > 0) | (gradient < 0)) + 1e-12 * H.diagonal() + 1e-100)
     free = (w > 0) | (gradient < 0)
+    H += np.diag(bend + damping * free + 1e-12 * H.diagonal() + 1e-100)
     while True:
         step = np.where(free, 0.0, -w)
         step[free] = np.linalg.solve(H[free][:, free], -(gradient + H @ step)[free])
@@ -595,7 +600,7 @@ def _batch(problem: _Problem, U: _Array, w: _Array, plan: _Plan) -> Iterator[_Ro
             history.append(rounded)
             objective = problem._replace(width=0.0).objective(Y**2 @ w, w)
             settled = _has_settled(history, 5, plan.tol)
-            tight = objective - rounded <= max(30 * plan.tol, 1e-9) * abs(objective)
+            tight = objective - rounded <= np.clip(30 * plan.tol, 1e-9, 0.1) * abs(objective)
             yield _Round(U, w, objective, settled and tight)
             if settled and not tight:
                 break

@@ -410,7 +410,7 @@ def test_bad_metrics(M, message):
         (lambda: ldmlt.transform(X0, HALF, reduced=True), "CompressedMetric"),
         (lambda: smml.fit(X0, Y0, strategy="best"), "'nearest', 'random'"),
         (lambda: smml.fit(X0, Y0, solver="sdp"), "'batch', 'online'"),
-        (lambda: smml.fit(X0, Y0, tol=None), "tol"),
+        (lambda: smml.fit(X0, Y0, tol="small"), "tol"),
         (lambda: smml.fit_pairs(X0, [], []), "no rows"),
         (lambda: smml.fit_pairs(X0, [[0, 1]], [1, 0]), "length 1"),
         (lambda: smml.fit_pairs(X0, [[0, 1]], [1], targets=[-1]), "at least 0"),

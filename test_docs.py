@@ -49,7 +49,7 @@ def test_the_headers_example(module):
         ),
         names,
     )
-    assert len(names["E"]) == 178
+    assert names["E"].shape[0] == 300
 
 
 def run_example(name, folder):
