@@ -45,7 +45,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise, repeat
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numba
@@ -75,7 +74,7 @@ _Seed = int | np.random.Generator | None
 _Callback = Callable[["_Progress"], object] | None
 
 #: ``fit(X, y, **PAPER)`` is the setting of section IV-A.
-PAPER: MappingProxyType[str, Any] = MappingProxyType({"strategy": "dynamic", "max_iter": 10})
+PAPER: dict[str, Any] = {"strategy": "dynamic", "max_iter": 10}
 
 # The defaults' constants, chosen together on the fourteen benchmark sets.
 _CANDIDATES = 4096  # rows among which a cycle looks for neighbours
@@ -325,14 +324,14 @@ def components(
     -------
     L : (k, d) ndarray
     """
-    data = None if X is None else _check_rows(X)
+    data = None if X is None else _floats(_check_rows(X))
     C, root = _check_metric(M, "M", None if data is None else data.shape[1])
     if n_components is not None:
         _check_count(n_components, "n_components", most=len(C))
     values, vectors = np.linalg.eigh(C)
     kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
     L = (vectors[:, kept] * np.sqrt(values[kept])).T * root  # (rank, d)
-    spread = L.T if data is None else (data - data.mean(axis=0, dtype=float)) @ L.T
+    spread = L.T if data is None else (data - data.mean(axis=0)) @ L.T
     L = np.linalg.eigh(spread.T @ spread)[1][:, ::-1].T @ L  # a rotation keeps L.T @ L
     L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
     if n_components is None:
@@ -822,6 +821,7 @@ def _measure(X: Any, standardize: bool) -> _Frame:
     moments = _Moments(d)
     if sparse.issparse(X):
         mean, zeros = np.bincount(X.indices, X.data, d) / n, n - np.bincount(X.indices, None, d)
+        mean += (np.bincount(X.indices, X.data - mean[X.indices], d) - zeros * mean) / n  # refined
         stored = np.bincount(X.indices, (X.data - mean[X.indices]) ** 2, d)
         moments.merge(n, mean, stored + zeros * mean**2)
     else:
@@ -897,14 +897,17 @@ def _stream_samples(
         labels = codes[order]
         able = _with_partner(labels)
         learnable |= len(able) > 0 and labels[-1] > 0
+        if y.dtype.kind == "f" and labels[-1] >= 20 and (y % 1).any():
+            _check_classes(y, len(y))  # refuses a regression target now, not at the end
         # Old rows are anchors too, so that a chunk of one class does not take over.
         new = _pick_anchors(labels, able[order[able] >= old], _ANCHORS // 2, rng)
         replays = min(3 * len(new), _ANCHORS // 2)
         again = _pick_anchors(labels, able[order[able] < old], replays, rng)
         pace = _ANCHORS if resumed else min(seen, _ANCHORS)
         yield _Sample(frame, X[order], labels, np.union1d(new, again), pace)
-        place = np.arange(len(labels)) - np.searchsorted(labels, labels)  # within its class
-        stay = order[np.lexsort((keys[order], place))[:_RESERVOIR]]
+        first = np.searchsorted(labels, labels)
+        layer = (np.arange(len(labels)) - first) // 2  # in twos, so that rows keep a partner
+        stay = order[np.lexsort((keys[order][first], layer))[:_RESERVOIR]]
         kept, keys = [(X[stay], y[stay])], keys[stay]
     if not learnable:
         _check_classes(y, len(y))
@@ -916,9 +919,13 @@ def _rebatch(chunks: Iterable[tuple[Any, _Array]]) -> Iterator[tuple[Any, _Array
     seen = waiting = 0
     for X, y in chunks:
         pieces = -(-len(y) // _CANDIDATES)
-        for piece in range(pieces):  # copied, as the producer may reuse its buffer
-            pending.append((_floats(X[piece::pieces]).copy(), y[piece::pieces].copy()))
-            waiting += len(pending[-1][1])
+        order = np.argsort(_encode(y), kind="stable") if pieces > 1 else np.arange(len(y))
+        runs = np.arange(0, len(y), 16 * pieces)[:, None] + np.arange(16)
+        for piece in range(pieces):  # runs of classmates mix the classes, and keep tiny ones whole
+            places = runs.ravel() + 16 * piece
+            rows = order[places[places < len(y)]]
+            pending.append((_floats(X[rows]), y[rows]))  # copies: a producer may reuse its buffer
+            waiting += len(rows)
             if waiting >= min(seen // 16, 256):
                 yield _join(pending)
                 pending, seen, waiting = [], seen + waiting, 0
@@ -1168,13 +1175,13 @@ def _dot(a: _Array, b: _Array) -> float:
 
 
 @_jit
-def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> None:
+def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> int:
     """Keep each anchor's nearest columns of D inside its class and outside it, ascending.
 
     spans[a] is (0, its class's first column, the one past its last, n). Distances up to
-    `floor` are the anchor and its copies, which are passed over.
+    `floor` are the anchor and its copies, which are counted and passed over.
     """
-    last = rows.shape[2] - 1
+    last, copies = rows.shape[2] - 1, 0
     for a in range(len(D)):
         for part in range(3):
             index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
@@ -1185,13 +1192,18 @@ def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distanc
                     hit |= np.int32(D[a, np.uint64(start + j)] < worst)
                 for j in range(start, min(start + 128, end) if hit else 0):
                     x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
-                    if x < worst and x > floor[a]:
+                    if x >= worst:
+                        continue
+                    if x <= floor[a]:
+                        copies += 1
+                    else:
                         k = last
                         while k > 0 and best[k - 1] > x:
                             best[k], index[k] = best[k - 1], index[k - 1]
                             k -= 1
                         best[k], index[k] = x, j
                         worst = best[last]
+    return copies
 
 
 class _Space:
@@ -1210,16 +1222,20 @@ class _Space:
         tiles = -(-n * (d + 2) // 4000) if d <= 64 else 1
         padded = np.zeros((tiles, -(-n // tiles), d))
         padded.reshape(-1, d)[:n] = Z
-        E = padded if root is None else padded @ root
-        norms = np.einsum("tij,tij->ti", E, E)
-        self.E = E.reshape(norms.size, -1)[:n]
+        self.tiled = padded if root is None else padded @ root
+        self.E = self.tiled.reshape(padded.size // d, -1)[:n]
+        sizes = np.bincount(labels)
+        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
+        self.low = self.high - sizes[labels]
+        self.pack(dtype)
+
+    def pack(self, dtype: type) -> None:
+        """Lay out ``[-2b, |b|^2, 1]`` for every row b."""
+        E, norms = self.tiled, np.einsum("tij,tij->ti", self.tiled, self.tiled)
         self.unit = 4.0 ** (np.frexp(norms.max())[1] // 2)  # keeps float32 in range, exactly
         self.tiles: _Array = np.ones((*norms.shape, E.shape[2] + 2), dtype)
         np.multiply(E, -2 / np.sqrt(self.unit), out=self.tiles[:, :, :-2], casting="same_kind")
         self.tiles[:, :, -2] = norms / self.unit
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
         self.rounding = (8 if dtype == np.float32 else 64) * float(np.finfo(dtype).eps)
 
     def distances(self, rows: _Array) -> tuple[_Array, _Array]:
@@ -1258,11 +1274,15 @@ class _Space:
         spans = np.column_stack([0 * low, low, high, np.full(len(low), len(self.E))])
         rows = np.full((len(anchors), 2, k), -1)
         distances = np.full(rows.shape, np.inf, self.tiles.dtype)
+        copies = []
 
         def visit(block: slice, D: _Array, noise: _Array) -> None:
-            _keep_nearest(D, spans[block], noise, rows[block], distances[block])
+            copies.append(_keep_nearest(D, spans[block], noise, rows[block], distances[block]))
 
         self.scan(anchors, visit)
+        if sum(copies) > 2 * len(anchors) and self.tiles.dtype == np.float32:
+            self.pack(np.float64)  # far from the origin, float32 takes neighbours for copies
+            return self.neighbours(anchors, k)
         return rows, distances.astype(float) * self.unit
 
 
@@ -1438,12 +1458,16 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
             f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
             "use ldmlt.fit_compressed and ldmlt.transform(..., reduced=True)"
         )
+    dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
+    if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+        value = value.to_numpy(float, na_value=np.nan)  # or a mixed DataFrame gives objects
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
     if array.ndim != ndim:
-        hint = f"; for one column use {name}.reshape(-1, 1)" if (ndim, array.ndim) == (2, 1) else ""
+        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
+        hint = hint if (ndim, array.ndim) == (2, 1) else ""
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if np.ma.is_masked(value) and isinstance(value, np.ma.MaskedArray):
         raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
@@ -1571,18 +1595,23 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     matrix = _floats(_check_array(M, name, 2))
     d = max(len(matrix), 1) if d is None else d
     if matrix.shape != (d, d):
-        raise ValueError(f"{name} must be square, of shape {(d, d)}; got {matrix.shape}")
+        raise ValueError(f"{name} must have shape {(d, d)}, for {d} columns; got {matrix.shape}")
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
-    for i, j in np.argwhere(np.abs(C - C.T) > 1e-6)[:1]:
-        seen = f"{name}[{i}, {j}] is {matrix[i, j]} and {name}[{j}, {i}] is {matrix[j, i]}"
-        raise ValueError(f"{name} must be symmetric; {seen}")
-    C = (C + C.T) / 2
-    if definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
-        seen = f"at a unit diagonal it has the eigenvalue {lowest:.3g}"
-        raise ValueError(f"{name} must be positive semidefinite; {seen}")
-    return C, root
+    if np.abs(C - C.T).max() > 1e-6:
+        i, j = np.argwhere(np.abs(C - C.T) > 1e-6)[0]
+        fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
+    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
+        fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
+    else:
+        return (C + C.T) / 2, root
+    # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
+    sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
+    real = sizes > 1e-11 * sizes.max()
+    if sizes[~real].any():
+        return _check_metric(matrix * np.outer(real, real), name, d, definite)
+    raise ValueError(f"{name} must be {fault}")
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
@@ -1669,6 +1698,8 @@ def _check_plan(
 
 def _check_wide_rows(X: Any, least: int = 1) -> Any:
     """Return a dense table of samples, or a sparse one as a float CSR matrix of our own."""
+    if hasattr(getattr(X, "sparse", None), "to_coo") and all(t.fill_value == 0 for t in X.dtypes):
+        X = X.sparse.to_coo()  # a sparse DataFrame
     if not sparse.issparse(X):
         return _check_rows(X, least=least)
     if X.ndim != 2 or X.shape[0] < least or X.shape[1] == 0:
@@ -1697,7 +1728,7 @@ def _check_between(M: Any, name: str, d: int) -> _Array:
 
 
 def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
-    U = _check_basis(metric.U, "the metric's U", d)
+    U = _check_basis(metric.U, f"for {d} columns, the metric's U", d)
     _check_metric(metric.F, "the metric's F", U.shape[1])
     scale = np.array(_check_array(metric.scale, "the metric's scale", 1), dtype=float)
     if len(scale) != d or scale.min() <= 0:
@@ -1710,8 +1741,9 @@ def _check_chunks(
 ) -> Iterator[tuple[Any, _Array]]:
     """Yield a stream's chunks as checked (X, y), passing over empty ones."""
     wanted = "(X, y) pairs" if labelled else "2-D blocks of rows"
-    if not isinstance(chunks, Iterable) or sparse.issparse(chunks):
-        raise TypeError(f"chunks must be an iterable of {wanted}; got {type(chunks).__name__}")
+    if not isinstance(chunks, Iterable) or getattr(chunks, "ndim", None) == 2:
+        seen = f"got {type(chunks).__name__} (put a single chunk in a list)"
+        raise TypeError(f"chunks must be an iterable of {wanted}; {seen}")
     width = None
     for number, chunk in enumerate(chunks):
         if labelled and not (isinstance(chunk, tuple | list) and len(chunk) == 2):

@@ -42,7 +42,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numba
@@ -59,7 +58,7 @@ _Callback = Callable[["_Progress"], object] | None
 _Regularizer = Callable[[_Array], tuple[float, _Array]]
 
 #: ``fit(X, y, **PAPER)`` is the setting of sections 3.3 and 4.
-PAPER: MappingProxyType[str, Any] = MappingProxyType({"solver": "online", "strategy": "random"})
+PAPER: dict[str, Any] = {"solver": "online", "strategy": "random"}
 
 # The defaults' constants, chosen together on the fourteen benchmark sets.
 _CANDIDATES = 4096  # rows among which `fit` looks for neighbours
@@ -131,6 +130,7 @@ def fit(
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
+        Directions that it ignores stay ignored; results of "logdet" ignore none.
     standardize : bool
         Take the z-scored distance as M0, which makes the result free of the columns'
         units, rather than the Euclidean one.
@@ -158,10 +158,9 @@ def fit(
     if tol is None:
         tol = 0.1 if strategy == "nearest" else 0.01
     plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
-    report = _reporter(verbose, callback)
     frame = _Frame(data, standardize, init)
     pick = _nearest_rounds if strategy == "nearest" else _paper_rounds
-    return _drive(pick(data, labels, frame, method, plan), frame.metric, plan, report)
+    return _drive(pick(data, labels, frame, method, plan), frame.metric, plan, verbose, callback)
 
 
 def fit_pairs(
@@ -207,7 +206,6 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, similar)
     method = _check_method(solver, loss, regularizer, gamma, block_size)
     plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
-    report = _reporter(verbose, callback)
     frame = _Frame(data, standardize, init)
     Z = frame.rows(data[rows[:, 0]]) - frame.rows(data[rows[:, 1]])
     typical = float(np.mean(Z**2) * Z.shape[1]) or 1.0
@@ -218,7 +216,7 @@ def fit_pairs(
         Z, frame.scale = Z * stretch, frame.scale / stretch
     problem = _unit_free(Z, similar, b, method)
     start = _start(problem, _lowered(plan, Z), plan.rng)
-    return _drive(_rounds(problem, *start, plan), frame.metric, plan, report)
+    return _drive(_rounds(problem, *start, plan), frame.metric, plan, verbose, callback)
 
 
 def components(
@@ -241,14 +239,14 @@ def components(
     -------
     L : (k, d) ndarray
     """
-    data = None if X is None else _check_rows(X)
+    data = None if X is None else _floats(_check_rows(X))
     C, root = _check_metric(M, "M", None if data is None else data.shape[1])
     if n_components is not None:
         _check_count(n_components, "n_components", most=len(C))
     values, vectors = np.linalg.eigh(C)
     kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
     L = (vectors[:, kept] * np.sqrt(values[kept])).T * root  # (rank, d)
-    spread = L.T if data is None else (data - data.mean(axis=0, dtype=float)) @ L.T
+    spread = L.T if data is None else (data - data.mean(axis=0)) @ L.T
     L = np.linalg.eigh(spread.T @ spread)[1][:, ::-1].T @ L  # a rotation keeps L.T @ L
     L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
     if n_components is None:
@@ -357,7 +355,6 @@ def solve(
     alike = _check_similar(similar, "similar", m)
     method = _check_method(solver, loss, regularizer, gamma, block_size)
     plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
-    report = _reporter(verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
     b = _check_targets(targets, alike)
@@ -367,7 +364,9 @@ def solve(
         order = np.argsort(-w, kind="stable")
         return U[:, order], w[order]
 
-    return _drive(_rounds(problem, *_start(problem, p, plan.rng), plan), ordered, plan, report)
+    return _drive(
+        _rounds(problem, *_start(problem, p, plan.rng), plan), ordered, plan, verbose, callback
+    )
 
 
 def _frobenius(w: _Array) -> tuple[float, _Array]:
@@ -403,7 +402,9 @@ class _Problem(NamedTuple):
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
             value, gradient = self.method.regularizer(w.copy())
-        return float(value) if np.isfinite(gradient).all() else np.inf, np.asarray(gradient, dtype=float)
+        return float(value) if np.isfinite(gradient).all() else np.inf, np.asarray(
+            gradient, dtype=float
+        )
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = np.maximum(self.s * (distances - self.b), 0)
@@ -461,11 +462,13 @@ def _drive(
     rounds: Iterator[_Round],
     export: Callable[[_Array, _Array], Any],
     plan: _Plan,
-    report: Callable[[_Progress], bool],
+    verbose: bool,
+    callback: _Callback,
 ) -> Any:
     """Run a solver until it settles, the caller stops it, or `max_iter` is used up."""
+    report = _reporter(verbose, callback)
     for iteration, state in enumerate(islice(rounds, plan.max_iter), 1):
-        result = export(state.U, state.w)
+        result = None if callback is None else export(state.U, state.w)  # it may be d x d
         if report(_Progress(iteration, result, state.objective)) or state.settled:
             break
     else:
@@ -584,7 +587,7 @@ def _epoch(
 
 
 def _batch(problem: _Problem, U: _Array, w: _Array, plan: _Plan) -> Iterator[_Round]:
-    """Alternate between w and U, on all pairs at once; the objective never rises.
+    """Alternate between w and U, on all pairs at once. Problem (3)'s objective never rises.
 
     The hinge is solved through ever narrower roundings. A rounded hinge lies below the
     true one, so the gap between the two bounds what further narrowing can gain.
@@ -905,13 +908,13 @@ def _dot(a: _Array, b: _Array) -> float:
 
 
 @_jit
-def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> None:
+def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> int:
     """Keep each anchor's nearest columns of D inside its class and outside it, ascending.
 
     spans[a] is (0, its class's first column, the one past its last, n). Distances up to
-    `floor` are the anchor and its copies, which are passed over.
+    `floor` are the anchor and its copies, which are counted and passed over.
     """
-    last = rows.shape[2] - 1
+    last, copies = rows.shape[2] - 1, 0
     for a in range(len(D)):
         for part in range(3):
             index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
@@ -922,13 +925,18 @@ def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distanc
                     hit |= np.int32(D[a, np.uint64(start + j)] < worst)
                 for j in range(start, min(start + 128, end) if hit else 0):
                     x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
-                    if x < worst and x > floor[a]:
+                    if x >= worst:
+                        continue
+                    if x <= floor[a]:
+                        copies += 1
+                    else:
                         k = last
                         while k > 0 and best[k - 1] > x:
                             best[k], index[k] = best[k - 1], index[k - 1]
                             k -= 1
                         best[k], index[k] = x, j
                         worst = best[last]
+    return copies
 
 
 class _Space:
@@ -947,16 +955,20 @@ class _Space:
         tiles = -(-n * (d + 2) // 4000) if d <= 64 else 1
         padded = np.zeros((tiles, -(-n // tiles), d))
         padded.reshape(-1, d)[:n] = Z
-        E = padded if root is None else padded @ root
-        norms = np.einsum("tij,tij->ti", E, E)
-        self.E = E.reshape(norms.size, -1)[:n]
+        self.tiled = padded if root is None else padded @ root
+        self.E = self.tiled.reshape(padded.size // d, -1)[:n]
+        sizes = np.bincount(labels)
+        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
+        self.low = self.high - sizes[labels]
+        self.pack(dtype)
+
+    def pack(self, dtype: type) -> None:
+        """Lay out ``[-2b, |b|^2, 1]`` for every row b."""
+        E, norms = self.tiled, np.einsum("tij,tij->ti", self.tiled, self.tiled)
         self.unit = 4.0 ** (np.frexp(norms.max())[1] // 2)  # keeps float32 in range, exactly
         self.tiles: _Array = np.ones((*norms.shape, E.shape[2] + 2), dtype)
         np.multiply(E, -2 / np.sqrt(self.unit), out=self.tiles[:, :, :-2], casting="same_kind")
         self.tiles[:, :, -2] = norms / self.unit
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
         self.rounding = (8 if dtype == np.float32 else 64) * float(np.finfo(dtype).eps)
 
     def distances(self, rows: _Array) -> tuple[_Array, _Array]:
@@ -995,11 +1007,15 @@ class _Space:
         spans = np.column_stack([0 * low, low, high, np.full(len(low), len(self.E))])
         rows = np.full((len(anchors), 2, k), -1)
         distances = np.full(rows.shape, np.inf, self.tiles.dtype)
+        copies = []
 
         def visit(block: slice, D: _Array, noise: _Array) -> None:
-            _keep_nearest(D, spans[block], noise, rows[block], distances[block])
+            copies.append(_keep_nearest(D, spans[block], noise, rows[block], distances[block]))
 
         self.scan(anchors, visit)
+        if sum(copies) > 2 * len(anchors) and self.tiles.dtype == np.float32:
+            self.pack(np.float64)  # far from the origin, float32 takes neighbours for copies
+            return self.neighbours(anchors, k)
         return rows, distances.astype(float) * self.unit
 
 
@@ -1134,12 +1150,16 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
             f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
             "use ldmlt.fit_compressed and ldmlt.transform(..., reduced=True)"
         )
+    dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
+    if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+        value = value.to_numpy(float, na_value=np.nan)  # or a mixed DataFrame gives objects
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
     if array.ndim != ndim:
-        hint = f"; for one column use {name}.reshape(-1, 1)" if (ndim, array.ndim) == (2, 1) else ""
+        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
+        hint = hint if (ndim, array.ndim) == (2, 1) else ""
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if np.ma.is_masked(value) and isinstance(value, np.ma.MaskedArray):
         raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
@@ -1267,18 +1287,23 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     matrix = _floats(_check_array(M, name, 2))
     d = max(len(matrix), 1) if d is None else d
     if matrix.shape != (d, d):
-        raise ValueError(f"{name} must be square, of shape {(d, d)}; got {matrix.shape}")
+        raise ValueError(f"{name} must have shape {(d, d)}, for {d} columns; got {matrix.shape}")
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
-    for i, j in np.argwhere(np.abs(C - C.T) > 1e-6)[:1]:
-        seen = f"{name}[{i}, {j}] is {matrix[i, j]} and {name}[{j}, {i}] is {matrix[j, i]}"
-        raise ValueError(f"{name} must be symmetric; {seen}")
-    C = (C + C.T) / 2
-    if definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
-        seen = f"at a unit diagonal it has the eigenvalue {lowest:.3g}"
-        raise ValueError(f"{name} must be positive semidefinite; {seen}")
-    return C, root
+    if np.abs(C - C.T).max() > 1e-6:
+        i, j = np.argwhere(np.abs(C - C.T) > 1e-6)[0]
+        fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
+    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
+        fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
+    else:
+        return (C + C.T) / 2, root
+    # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
+    sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
+    real = sizes > 1e-11 * sizes.max()
+    if sizes[~real].any():
+        return _check_metric(matrix * np.outer(real, real), name, d, definite)
+    raise ValueError(f"{name} must be {fault}")
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:

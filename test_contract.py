@@ -105,13 +105,14 @@ def test_pandas_tables(fit):
         assert_array_equal(np.asarray(fit(table, labels)), np.asarray(fit(X, y)))
     with pytest.raises(ValueError, match=r"y\[4\]"):
         fit(table, names.astype("string").mask(names.index == 4))
+    assert_array_equal(np.asarray(fit(table.astype({1: float}), y)), np.asarray(fit(X, y)))
     with pytest.raises(TypeError, match="text"):
         fit(table.assign(name=names), y)
     with pytest.raises(TypeError, match="real numbers"):
         fit(table.assign(day=pd.Timestamp("2020-01-01")), y)
     table.iloc[7, 0] = pd.NA
     with pytest.raises(ValueError, match=r"X\[7, 0\]"):
-        fit(table, y)
+        fit(table.astype({1: float}), y)
 
 
 @labelled
@@ -172,7 +173,16 @@ def test_extreme_sizes_without_standardizing(fit, size):
     assert nn_error(X, y, works(fit, X * size, y, standardize=False)) < nn_error(X, y) / 2
 
 
-@each("fit", LABELLED[:3])
+@labelled
+@pytest.mark.parametrize("kind", ["sentinel", "two sites"])
+def test_rows_far_from_the_mean_keep_their_neighbours(fit, kind):
+    X, y = hidden_classes(n=600)
+    far = np.arange(600) < (1 if kind == "sentinel" else 300)
+    M = works(fit, X + 1e5 * far[:, None], y, standardize=False)
+    assert nn_error(X[300:], y[300:], M) < nn_error(X[300:], y[300:]) / 2
+
+
+@labelled
 def test_thousands_of_tiny_classes(fit, rng):
     y = rng.permutation(np.repeat(np.arange(6000), 2 + np.arange(6000) % 2))
     X = rng.normal(size=(len(y), 10)) * np.repeat([0.05, 1], 5)
@@ -245,6 +255,15 @@ def test_init_is_in_the_units_of_x_and_may_be_singular(fit):
     kept = start.copy()
     assert nn_error(X, y, works(fit, X, y, init=start)) < 0.1
     assert_array_equal(start, kept)
+
+
+@both
+def test_init_may_be_a_pseudo_inverse_with_its_rounding_noise(module, rng):
+    X, y = hidden_classes()
+    X[:, 3] = 0
+    start = np.linalg.pinv(np.cov(X.T))
+    start[3], start[:, 3] = 1e-16 * rng.normal(size=(2, 8))
+    assert nn_error(X, y, works(module.fit, X, y, init=start)) < 0.1
 
 
 # ---- components and transform

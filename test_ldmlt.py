@@ -169,6 +169,20 @@ def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options):
     assert_allclose(np.asarray(a), np.asarray(b), atol=1e-6)
 
 
+def test_sparse_columns_may_be_constant_or_far_from_zero():
+    X, y = hidden_classes(n=20_000)
+    X = np.c_[X + 1e4, np.full(len(y), 0.1)]
+    metric = ldmlt.fit_compressed(sparse.csr_matrix(X), y)
+    assert metric.scale[-1] == pytest.approx(0.1)
+    assert nn_error(X[:500], y[:500], metric) < 0.1
+
+
+def test_a_sparse_dataframe_stays_sparse():
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame(np.eye(4)).astype(pd.SparseDtype(float, 0))
+    assert_array_equal(ldmlt._check_wide_rows(table).toarray(), np.eye(4))
+
+
 def test_fit_compressed_learns_in_a_given_basis_and_resumes():
     X, y = hidden_classes()
     basis = np.eye(X.shape[1])[:, :-1]
@@ -403,6 +417,7 @@ def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypat
         ([(np.eye(3), [0, 1, 2]), (np.eye(3), [3, 4, 5])], "own class"),
         ([(np.eye(3), [0, 0, 1]), (np.eye(2), [0, 1])], "chunk 1.*2 columns"),
         ([(np.eye(3), [0, 0, 1]), (np.eye(3), [0, None, 1])], r"chunk 1.*y\[1\]"),
+        ([(np.eye(40), np.arange(40).clip(1) / 7)], "regression"),
         ([np.eye(3)], r"\(X, y\)"),
     ],
 )
