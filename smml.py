@@ -729,7 +729,8 @@ def _paper_rounds(
     anchors = plan.rng.choice(_with_partner(labels), _PAPER_PAIRS)
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
     Z = E[anchors] - E[np.where(similar, *_random_partners(anchors, low, high, plan.rng))]
-    b = np.where(similar, *_distance_percentiles(E, (1, 99), plan.rng))
+    near, far = _distance_percentiles(E, (1, 99), plan.rng)
+    b = np.where(similar, near, far)
     U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], _lowered(plan, E))))[0]
     return _rounds(_unit_free(Z, similar, b, method), U, np.ones(U.shape[1]), plan)
 

@@ -58,8 +58,10 @@ def sorted_disorder(X: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def disorder_ratio(catalog: Catalog) -> None:
     for data in catalog.each(["letter"]):
-        ours, fast = timed(partial(ldmlt.disorder, data.X, data.y, n_jobs=1), 3)
-        theirs, slow = timed(partial(sorted_disorder, data.X, data.y), 3)
+        jobs = partial(ldmlt.disorder, n_jobs=1), sorted_disorder
+        runs = [[timed(partial(job, data.X, data.y)) for job in jobs] for _ in range(3)]  # in turns
+        ours, theirs = (counts for counts, _ in runs[0])
+        fast, slow = (min(run[at][1] for run in runs) for at in (0, 1))
         row = [slow, fast, digits(slow / fast), np.array_equal(ours, theirs)]
         table("disorder on letter", ["NumPy sort, s", "Ours, s", "Times faster", "Equal"], [row])
 
@@ -114,7 +116,7 @@ def start_up() -> None:
 
 def growth() -> None:
     rows = []
-    for n, d in [(10**e, 50) for e in (3, 4, 5, 6)] + [(10_000, d) for d in (10, 100, 300, 600)]:
+    for n, d in [(10**e, 50) for e in (3, 4, 5, 6)] + [(10_000, d) for d in (10, 100, 200)]:
         X, y = blobs(n, d)
         row: list[Any] = [f"{n:,} x {d}", digits(X.nbytes / 2**20)]
         for module in (ldmlt, smml):

@@ -16,7 +16,7 @@ features = ["jaw", "nose", "eyes", "mouth", "brows", "cheeks"]
 figure, rows = plt.subplots(2, 3, figsize=(10, 6), layout="constrained")
 tasks = {"person": person, "mood": mood}
 for (weights, *plots), (task, y) in zip(rows, tasks.items(), strict=True):
-    M = ldmlt.fit(X, y, standardize=False)
+    M = ldmlt.fit(X, y, **ldmlt.PAPER)
     weights.bar(features, M.diagonal(), color="grey")
     weights.set_title(f"Diagonal of M, learned for {task}")
     points = X @ ldmlt.components(M, 2, X=X).T
