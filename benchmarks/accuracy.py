@@ -35,10 +35,10 @@ def untuned(catalog: Catalog) -> None:
     rows = []
     for data in catalog.each(UNTUNED):
         progress(data.name)
-        for kind, folds in (("by the protocol", data.folds()), ("raw", data.raw_folds())):
-            errors = [seeded(partial(m.fit, standardize=False), folds) for m in (ldmlt, smml)]
-            rows.append([data.name, kind, here(euclidean, folds).error, *errors])
-    head = ["Set", "Columns", "Euclidean", "ldmlt.fit", "smml.fit"]
+        folds = data.folds()
+        errors = [seeded(partial(m.fit, standardize=False), folds) for m in (ldmlt, smml)]
+        rows.append([data.name, here(euclidean, folds).error, *errors])
+    head = ["Set", "Euclidean", "ldmlt.fit", "smml.fit"]
     table("Sets that the defaults were not chosen on: 5-NN error in %", head, rows)
 
 
