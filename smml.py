@@ -69,7 +69,7 @@ _ROUNDS = 2  # rounds of the solver between picks
 _GAP = 0.4  # targets lie this share below and above an anchor's own scale
 
 _PAPER_PAIRS = 900  # table 1
-_THREAD_WORK = 2**20  # entries of U from which threads speed a block step up
+_THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 _MAX_COLUMNS = 12_000  # a d x d matrix then takes over 1 GiB
 
 
