@@ -1,5 +1,6 @@
 """What both modules promise alike about their input, their options and their results."""
 
+import inspect
 from decimal import Decimal
 
 import numpy as np
@@ -451,3 +452,59 @@ def test_too_many_columns_are_refused_before_anything_large(fit):
             fit(X, y)
 
     assert peak_bytes(attempt) < 2**22
+
+
+# ---- What a release has promised
+
+FRIENDLY_KEYWORDS = "standardize random_state verbose callback"
+SMML_KEYWORDS = "rank solver loss regularizer gamma max_iter tol block_size n_jobs"
+CYCLE_KEYWORDS = f"strategy alpha max_iter tol init n_jobs {FRIENDLY_KEYWORDS}"
+RELEASED = {  # the arguments that go by position, then the keywords; "!" marks a required one
+    ldmlt.fit: ("X! y!", CYCLE_KEYWORDS),
+    ldmlt.fit_triplets: ("X! triplets!", f"alpha max_iter init {FRIENDLY_KEYWORDS}"),
+    ldmlt.fit_compressed: ("X! y!", f"rank basis {CYCLE_KEYWORDS}"),
+    ldmlt.fit_stream: ("chunks!", f"basis alpha init n_jobs {FRIENDLY_KEYWORDS}"),
+    ldmlt.components: ("M! n_components", "X"),
+    ldmlt.transform: ("X! M!", "reduced"),
+    ldmlt.update: ("M! X! triplets!", "rho! alpha!"),
+    ldmlt.update_compressed: ("F! U! X! triplets!", "rho! alpha!"),
+    ldmlt.disorder: ("X! y! M", "n_jobs"),
+    ldmlt.select_triplets: ("X! y! M", "n_triplets strategy n_jobs random_state"),
+    ldmlt.incremental_svd: ("chunks! rank!", ""),
+    ldmlt.CompressedMetric: ("U! F! scale!", ""),
+    smml.fit: ("X! y!", f"strategy init {SMML_KEYWORDS} {FRIENDLY_KEYWORDS}"),
+    smml.fit_pairs: ("X! pairs! labels!", f"targets init {SMML_KEYWORDS} {FRIENDLY_KEYWORDS}"),
+    smml.solve: (
+        "Z! similar! targets!",
+        SMML_KEYWORDS.replace("gamma", "gamma!") + " random_state verbose callback",
+    ),
+    smml.cayley: ("U! G! tau!", ""),
+    smml.components: ("M! n_components", "X"),
+    smml.transform: ("X! M!", ""),
+}
+
+
+@each("function", list(RELEASED))
+def test_released_signatures_are_frozen(function):
+    found = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        mark = "!" * (parameter.default is parameter.empty)
+        found.setdefault(parameter.kind, []).append(name + mark)
+    positional, keywords = RELEASED[function]
+    assert found.pop(inspect.Parameter.POSITIONAL_OR_KEYWORD) == positional.split()
+    assert set(found.pop(inspect.Parameter.KEYWORD_ONLY, [])) == set(keywords.split())
+    assert not found
+
+
+@both
+def test_every_public_name_is_frozen(module):
+    assert {getattr(module, name) for name in module.__all__ if name != "PAPER"} <= set(RELEASED)
+
+
+def test_paper_and_the_callbacks_fields_are_frozen():
+    assert ldmlt.PAPER == {"strategy": "dynamic", "max_iter": 10}
+    assert smml.PAPER == {"solver": "online", "strategy": "random"}
+    for module, last in ((ldmlt, "updates"), (smml, "objective")):
+        seen = []
+        module.fit(X0, Y0, callback=seen.append)
+        assert seen[0]._fields == ("iteration", "metric", last)

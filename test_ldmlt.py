@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, pdist
 
 import ldmlt
@@ -96,12 +97,22 @@ def test_one_matrix_is_the_limit_of_a_small_start(rng):
 
 
 def test_theorem_2(rng):
-    U, X = orthonormal(12, 4, rng), rng.normal(size=(30, 12))
-    F = random_metric(4, rng, 0.1, 0.6)
-    G = ldmlt.update_compressed(F, U, X, rng.integers(30, size=(50, 3)), rho=1, alpha=0.2)
-    M, N = (np.asarray(ldmlt.CompressedMetric(U, A, np.ones(12))) for A in (F, G))
-    assert log_det_divergence(G, F) > 0.01
-    assert log_det_divergence(N, M) == pytest.approx(log_det_divergence(G, F))
+    """The step on F is the M that minimises equation (3) among all metrics of the form (8)."""
+    U, X = orthonormal(7, 2, rng), rng.normal(size=(3, 7))
+    start, p, q = random_metric(2, rng, 0.1, 0.6), X[0] - X[1], X[0] - X[2]
+    eta = 0.4 / (q @ U @ np.linalg.solve(np.eye(2) - start, start) @ U.T @ q)
+
+    def whole(F):
+        return np.eye(7) + U @ (F - np.eye(2)) @ U.T
+
+    def equation_3(root):
+        M = whole(root.reshape(2, 2) @ root.reshape(2, 2).T)
+        return log_det_divergence(M, whole(start)) + eta * (p @ M @ p - q @ M @ q)
+
+    best = minimize(equation_3, np.eye(2).ravel(), tol=1e-10).x.reshape(2, 2)
+    F = ldmlt.update_compressed(start, U, X, [[0, 1, 2]], rho=100, alpha=0.4)
+    assert_allclose(F, best @ best.T, atol=1e-5)
+    assert np.abs(F - start).max() > 0.01
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix, sparse.coo_array])
@@ -291,26 +302,96 @@ def test_selected_triplets_are_valid_even_with_no_disorder(strategy, rng):
     assert (i != j).all() and (y[i] == y[j]).all() and (y[i] != y[k]).all()
 
 
-def test_paper_is_algorithm_1_on_the_triplets_of_section_4a(monkeypatch):
-    X, y = hidden_classes(n=90)
-    sweeps, sweep = [], ldmlt._sweep
-    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: sweeps.append(a[1:3]) or sweep(*a))
-    got = ldmlt.fit(X, y, standardize=False, **ldmlt.PAPER)
+def section_4a_data():
+    """Sixty rows whose disorder is very uneven: one class is far from the other two."""
+    y = np.arange(60) % 3
+    X = np.random.default_rng(2).normal(size=(60, 4)) * [1, 2, 1, 0.5]
+    X[y == 0, 0] += 4
+    X[y == 1, 2] += 1
+    return X, y
+
+
+def expected_cycle(X, y, U, rho):
+    """One cycle of section III-E at a tiny alpha: the change in M^-1, for each unit of alpha N."""
+    D, Z = naive_distances(X), X @ U
+    theta = naive_disorder(D, y)
+    change = 0
+    for i, share in enumerate(theta / theta.sum()):
+        for j in np.argsort(np.where(y == y[i], -D[i], np.inf))[:5]:
+            for k in np.argsort(np.where(y != y[i], D[i], np.inf))[:4]:
+                p, q = Z[i] - Z[j], Z[i] - Z[k]
+                if q @ q - p @ p < rho:
+                    change += share / 20 * (np.outer(p, p) - np.outer(q, q)) / (q @ q)
+    return change
+
+
+def assert_near(got, expected, share):
+    assert np.linalg.norm(got - expected) < share * np.linalg.norm(expected)
+
+
+def test_a_paper_cycle_follows_section_3e_with_the_margin_of_section_4a():
+    X, y = section_4a_data()
+    options = ldmlt.PAPER | {"max_iter": 1, "alpha": 1e-7, "standardize": False}
+    M = np.mean([ldmlt.fit(X, y, random_state=seed, **options) for seed in range(30)], axis=0)
     rho = np.ptp(np.percentile(pdist(X, "sqeuclidean"), [10, 90]))
-    M = 1e-9 * np.eye(X.shape[1])
-    for Z, triplets in sweeps:
-        assert len(triplets) == 5 * 90
-        M = naive_update(M, Z, triplets, 1e-9 * rho, 2 / 450)
-    assert len(sweeps) == 10
-    assert_allclose(got / np.trace(got), M / np.trace(M), atol=1e-6)
+    change = expected_cycle(X, y, np.eye(4), rho)
+    change -= np.eye(4) * np.trace(change) / 4  # M comes back at a mean eigenvalue of 1
+    assert_near((np.linalg.inv(M) - np.eye(4)) / (1e-7 * 300), change, 0.03)
 
 
-@pytest.mark.parametrize(("strategy", "distinct"), [("static", 1), ("dynamic", 3), ("random", 3)])
-def test_only_static_triplets_are_picked_once(strategy, distinct, monkeypatch):
-    seen, sweep = set(), ldmlt._sweep
-    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: seen.add(a[2].tobytes()) or sweep(*a))
-    ldmlt.fit(*hidden_classes(), strategy=strategy, max_iter=3)
-    assert len(seen) == distinct
+def test_the_compressed_paper_margin_is_zero():
+    X, y = section_4a_data()
+    X[:, 3] *= 8  # what lies outside U picks the triplets, so that many meet a margin of 0
+    U, options = np.eye(4)[:, :3], ldmlt.PAPER | {"max_iter": 1, "alpha": 1e-7}
+    fits = [ldmlt.fit_compressed(X, y, basis=U, random_state=s, **options) for s in range(30)]
+    F = np.mean([metric.F for metric in fits], axis=0)
+    assert_near((np.linalg.inv(F) - np.eye(3)) / (1e-7 * 300), expected_cycle(X, y, U, 0), 0.1)
+
+
+def test_paper_makes_ten_cycles_from_z_scores_at_an_alpha_of_2_over_n():
+    X, y = section_4a_data()
+    seen, spread = [], X.std(axis=0)
+    M = ldmlt.fit(X, y, **ldmlt.PAPER, callback=seen.append)
+    same = ldmlt.fit(X / spread, y, strategy="dynamic", alpha=2 / 300, standardize=False)
+    assert len(seen) == 10
+    assert_allclose(M * np.outer(spread, spread), same, atol=1e-9)
+
+
+@pytest.mark.parametrize("strategy", ["static", "dynamic", "random"])
+def test_only_static_triplets_are_picked_once(strategy):
+    seen = []
+    ldmlt.fit(*section_4a_data(), strategy=strategy, alpha=1e-7, max_iter=3, callback=seen.append)
+    first, second = np.diff([progress.metric for progress in seen], axis=0)
+    repeated = np.linalg.norm(second - first) < 0.01 * np.linalg.norm(first)
+    assert repeated == (strategy == "static")
+
+
+@pytest.mark.parametrize(
+    "learn",
+    [
+        ldmlt.fit,
+        ldmlt.fit_compressed,
+        lambda X, y, **options: ldmlt.fit(X, y, **ldmlt.PAPER, **options),
+        lambda X, y, **options: ldmlt.fit_stream([(X, y)], **options),
+        lambda X, y, **options: ldmlt.fit_triplets(X, ldmlt.select_triplets(X, y), **options),
+    ],
+    ids=["fit", "fit_compressed", "PAPER", "fit_stream", "fit_triplets"],
+)
+def test_a_smaller_alpha_moves_the_metric_less(learn):
+    X, y = hidden_classes()
+    metrics = [np.asarray(learn(X, y, alpha=a, standardize=False)) for a in (1e-4, 1e-3, 1e-2)]
+    moves = np.log([np.linalg.cond(M) for M in metrics])
+    assert (moves[1:] > 1.05 * moves[:-1]).all()
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
+def test_what_lies_outside_the_basis_counts_toward_the_margin(container, rng):
+    """Rho-bar: the second column alone parts the classes, so nothing inside U is violated."""
+    y = np.arange(100) % 2
+    X = np.column_stack([rng.normal(size=(100, 2)), 4.0 * y])[:, [0, 2, 1]] * [0.3, 1, 0.3]
+    seen = []
+    ldmlt.fit_compressed(container(X), y, basis=np.eye(3)[:, ::2], callback=seen.append)
+    assert seen[0].updates == 0
 
 
 def test_fit_stops_when_the_total_disorder_settles():
@@ -325,13 +406,10 @@ def test_fit_stops_when_the_total_disorder_settles():
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_a_cycle_does_not_grow_with_n(monkeypatch):
+def test_memory_does_not_grow_with_n():
     X, y = hidden_classes(n=200_000, d=30)
-    sizes, sweep = [], ldmlt._sweep
     ldmlt.fit(X[:99], y[:99])
-    monkeypatch.setattr(ldmlt, "_sweep", lambda *a: sizes.append(len(a[1])) or sweep(*a))
-    assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes
-    assert max(sizes) <= ldmlt._CANDIDATES
+    assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes / 2
 
 
 def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
