@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-import ldmlt
-
 
 @pytest.fixture
 def rng():
@@ -32,8 +30,18 @@ def hidden_classes(n=300, d=8):
     return X, y
 
 
+def embedded(X, M=None):
+    """Map rows to where Euclidean distance is the distance under M, using neither module."""
+    if M is None:
+        return X
+    M = np.asarray(M)
+    root = np.sqrt(M.diagonal()) + 1e-200
+    values, vectors = np.linalg.eigh(M / root / root[:, None])
+    return (X - np.median(X, axis=0)) * root @ (vectors * np.sqrt(values.clip(0)))
+
+
 def nearest_rows(X, M=None):
-    E = X if M is None else ldmlt.transform(X, M)
+    E = embedded(X, M)
     return KDTree(E).query(E, 2)[1][:, 1]
 
 

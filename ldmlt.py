@@ -14,25 +14,40 @@ SciPy and Numba.
     M = ldmlt.fit(X, y)          # (a - b) @ M @ (a - b) is the squared distance
     E = ldmlt.transform(X, M)    # the same distances, now Euclidean
 
-Reading route: `fit`; `update` and `_step` (Algorithm 1); `update_compressed`
-(Algorithm 2); `disorder`, `select_triplets` and `_cycles` (Algorithm 3). What
-follows the kernels is plumbing.
+The problem. A triplet (i, j, k) says that row i is more like row j than like row k. With
+p = x_i - x_j and q = x_i - x_k, its loss is max(0, rho + p'Mp - q'Mq).
+
+    (1)  d_M(a, b) = (a - b)' M (a - b)                the squared distance
+    (2)  M = H Sigma H'                                new axes, and a weight for each
+    (3)  M_new = argmin D(M, M_t) + eta loss(M)        lower the loss, but stay near M_t
+    (4)  D(M, M_t) = phi(M) - phi(M_t) - tr(grad phi(M_t)' (M - M_t))
+    (5)  D(M, M_t) = tr(M M_t^-1) - log det(M M_t^-1) - d       (4) with phi = -log det
+    (6)  M_new^-1 = M_t^-1 + eta (pp' - qq')           solves (3) for a violated triplet
+    (7)  the same step with no inverse                 written out in `_algorithm_1`
+    (8)  M = I + U (F - I) U'                          `CompressedMetric`
+    (9)  equation (7) for F                            `update_compressed`
+
+The file has four parts. The default `fit` is `_fit_by_blocks`, in part 3.
+
+    1. The friendly functions.
+    2. The paper: Algorithms 1, 2 and 3.
+    3. Beyond the paper: the block step, which is (6) for many triplets at once; streams.
+    4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
     X      (n, d) rows are samples      M      (d, d) the metric
-    p      anchor minus similar row     q      anchor minus dissimilar row
     rho    the margin                   alpha  the learning rate, in (0, 1)
-    eta    one triplet's step           B      (I - M)^-1 M, which sets eta
-    U      (d, l) orthonormal basis     F      (l, l) the metric inside U
-    Z      the rows that F acts on      c      the metric's weight outside U
+    eta    the size of one step         B      (I - M)^-1 M, which sets eta
+    U      (d, l) orthonormal basis     Z      the rows, rescaled, and times U if there is one
+    F      the metric on Z              L, E   F = L L', and E = Z L is Euclidean
 
 Departures from the paper
     1. It starts at M = I, where eta divides by zero. `update` takes 0 < M < I. The
        `fit` functions start at a vanishing multiple of I, where B equals M.
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
-    4. The default strategy, "nearest", is not the paper's: it samples the rows, takes
-       near positives, adds a second loss and averages the cycles. `PAPER` does none of it.
+    4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
+    5. The default strategy, "nearest", is part 3. `PAPER` uses none of that part.
 """
 
 from __future__ import annotations
@@ -41,10 +56,13 @@ import numbers
 import os
 import sys
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, pairwise, repeat
+from decimal import Decimal
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numba
@@ -58,8 +76,10 @@ __all__ = [
     "CompressedMetric",
     "components",
     "disorder",
+    "distances",
     "fit",
     "fit_compressed",
+    "fit_regression",
     "fit_stream",
     "fit_triplets",
     "incremental_svd",
@@ -73,26 +93,17 @@ _Array = NDArray[Any]
 _Seed = int | np.random.Generator | None
 _Callback = Callable[["_Progress"], object] | None
 
-#: ``fit(X, y, **PAPER)`` is the setting of section IV-A.
+#: ``fit(X, y, **PAPER)`` is the setting of section IV-A, except that it starts from z-scores
+#: (``standardize=False`` undoes that), takes rho's percentiles from at most 1,000 rows, and
+#: lets B equal M (departure 1).
 PAPER: dict[str, Any] = {"strategy": "dynamic", "max_iter": 10}
-
-# The defaults' constants, chosen together on the fourteen benchmark sets.
-_CANDIDATES = 4096  # rows among which a cycle looks for neighbours
-_ANCHORS = 2048  # rows that a cycle builds triplets for
-_RESERVOIR = 3072  # earlier rows that a stream remembers
-_PER_ANCHOR = 5  # N = 5n triplets a cycle, as in section IV-A
-_RATE = 3.5  # alpha is _RATE * d / N
-_MARGIN = 0.55  # rho at d = 1, as a share of the distance to the anchor's nearest other class
-_PULL = 0.15  # how much a cycle draws neighbours together; see _pull
-
-_MAX_COLUMNS = 12_000  # a d x d matrix then takes over 1 GiB
 
 
 class CompressedMetric(NamedTuple):
-    """The metric ``S (I + U (F - I) U') S`` of equation (8), with ``S = diag(1 / scale)``.
+    """Equation (8): the metric ``S (I + U (F - I) U') S``, with ``S = diag(1 / scale)``.
 
-    `transform` applies it with nothing d x d; ``np.asarray(metric)`` is the dense M.
-    Store it with ``np.savez(path, **metric._asdict())`` and rebuild it with
+    `transform` and `distances` apply it with nothing d x d; ``np.asarray(metric)`` is the
+    dense M. Store it with ``np.savez(path, **metric._asdict())`` and rebuild it with
     ``CompressedMetric(**np.load(path))``.
     """
 
@@ -112,10 +123,28 @@ class _Progress(NamedTuple):
 
     iteration: int  # counted from 1
     metric: Any  # what the function would return if it stopped now
-    updates: int  # triplets of this cycle that moved the metric
+    updates: int  # triplets of this cycle that missed their margin, and so moved the metric
 
 
-# ---- Friendly functions --------------------------------------------------------------
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel, and cache it on disk wherever that is safe.
+
+    Numba finds a cached kernel's module by name. So the name goes into the cache key,
+    and a module that is not a file in `sys.modules` is not cached.
+    """
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    options["fastmath"] = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
+    registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
+    if registered and os.path.isfile(function.__code__.co_filename):
+        function.__qualname__ = f"{__name__}.{function.__qualname__}"
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # nowhere to write
+            pass
+    return numba.njit(**options)(function)
+
+
+# ======== 1. The friendly functions ========================================================
 
 
 def fit(
@@ -124,7 +153,7 @@ def fit(
     *,
     strategy: str = "nearest",
     alpha: float | None = None,
-    max_iter: int = 10,
+    max_iter: int | None = None,
     tol: float | None = None,
     init: ArrayLike | None = None,
     standardize: bool = True,
@@ -133,7 +162,7 @@ def fit(
     verbose: bool = False,
     callback: _Callback = None,
 ) -> _Array:
-    """Learn a metric that brings rows of one class together (Algorithm 3).
+    """Learn a metric that brings rows of one class together.
 
     Parameters
     ----------
@@ -143,20 +172,21 @@ def fit(
         Class labels of any type.
     strategy : {"nearest", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" takes them from near neighbours in
-        a sample of the rows, and returns the average of the cycles' metrics. The others
-        are the paper's and use every row: "dynamic" is section III-E, "static" picks
-        such triplets only once, and "random" ignores distances.
+        a sample of the rows, applies them all at once, and returns the mean of the
+        cycles' metrics. The others are Algorithm 3 on every row: "dynamic" is section
+        III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
-        The learning rate. By default it follows from d and the number of triplets.
-    max_iter : int
-        The number of cycles.
+        The learning rate: no step takes more than this share from any direction of M^-1.
+        It is 0.4 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+    max_iter : int, optional
+        The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
         A metric to start from, in the units of X. It replaces `standardize`.
     standardize : bool
-        Start from the z-scored distance, which makes the result free of the columns'
-        units, rather than from the Euclidean one.
+        Start by rescaling the columns, which makes the result free of their units,
+        rather than from the Euclidean distance.
     n_jobs : int, optional
         Threads for the neighbour search; -1 is every core. It never changes the result.
     random_state : int, numpy.random.Generator or None
@@ -170,15 +200,47 @@ def fit(
     Returns
     -------
     M : (d, d) ndarray
-        Symmetric and positive definite, in the units of X.
+        Symmetric and positive definite, in the units of X. Its overall size means nothing.
     """
     data = _check_rows(X)
     _check_width(data.shape[1])
-    labels = _check_classes(y, len(data))
-    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state)
-    report = _reporter(verbose, callback)
-    frame, F = _start(data, standardize, init)
-    return _fit_labelled(data, labels, frame, F, plan, report)
+    classes = _Classes(_check_classes(y, len(data)))
+    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    if strategy == "nearest":
+        return _fit_by_blocks(data, partial(classes.draw, data, plan.rng), init, standardize, plan)
+    frame, F = _start(data, init, standardize, plan)
+    return _algorithm_3(frame, classes.whole(data), F, plan)
+
+
+def fit_regression(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    alpha: float | None = None,
+    max_iter: int | None = None,
+    tol: float | None = None,
+    init: ArrayLike | None = None,
+    standardize: bool = True,
+    n_jobs: int | None = None,
+    random_state: _Seed = 0,
+    verbose: bool = False,
+    callback: _Callback = None,
+) -> _Array:
+    """Learn a metric under which near rows have near values of the number y.
+
+    Each cycle cuts y into a few classes at new places, and learns from them as `fit` does.
+    Only the order of y counts, so skew and outliers do no harm, and equal values are
+    never parted. The keywords are those of `fit`.
+    """
+    data = _check_rows(X)
+    _check_width(data.shape[1])
+    places = _places(_check_target(y, len(data)))
+    plan = _check_plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+
+    def draw() -> _Sample:
+        return _Classes(_random_bins(places, plan.rng)).draw(data, plan.rng)
+
+    return _fit_by_blocks(data, draw, init, standardize, plan)
 
 
 def fit_triplets(
@@ -195,29 +257,25 @@ def fit_triplets(
 ) -> _Array:
     """Learn a metric from judgements of the kind "a is more like b than like c".
 
-    `triplets` is (m, 3), and holds rows of X: the anchor, the similar one, the
-    dissimilar one. A cycle is Algorithm 1 on all of them in a new order. To go on as
-    triplets arrive, pass the last result as `init`. The rest is as in `fit`.
+    `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
+    dissimilar row. A cycle is Algorithm 1 on all of them in a new order, and `alpha` by
+    default follows from d / m. To go on as triplets arrive, pass the last result as
+    `init`. The rest is as in `fit`.
     """
     data = _check_rows(X)
     _check_width(data.shape[1])
     given = _check_indices(triplets, "triplets", 3, len(data))
     if not len(given):
         raise ValueError("triplets has no rows: there is nothing to learn from")
-    plan = _check_plan("nearest", alpha, max_iter, None, 1, random_state)
-    report = _reporter(verbose, callback)
-    frame, F = _start(data, standardize, init)
-    used, inverse = np.unique(given.ravel(), return_inverse=True)
-    Z, given = frame.standardized(data[used]), inverse.reshape(-1, 3)
-    # A few new triplets must not undo what `init` has learned from many.
-    rate = plan.alpha or min(_RATE * len(F) / len(given), 0.1 if init is None else 0.02)
-
-    def teach(_: object, F: _Array, c: float) -> _Lesson:
-        shuffled = plan.rng.permutation(given)
-        pp, qq = _lengths(Z @ _root(F), shuffled)
-        return _Lesson(frame, Z, shuffled, 0.3 * (pp + qq) / 2, _damped(rate, pp, qq), weight=1)
-
-    return _cycles(range(max_iter), teach, F, report)
+    plan = _check_plan("nearest", None, max_iter, None, 1, random_state, verbose, callback)
+    if alpha is None:
+        most = _FRESH_ALPHA if init is None else _RESUMED_ALPHA
+        alpha = min(_GIVEN_RATE * data.shape[1] / len(given), most)
+    rate = _check_number(alpha, "alpha", 0, 1)
+    frame, F = _start(data, init, standardize, plan)
+    used, renumbered = np.unique(given.ravel(), return_inverse=True)
+    Z = frame.standardized(data[used])
+    return _given_cycles(frame, Z, renumbered.reshape(-1, 3), F, rate, plan)
 
 
 def fit_compressed(
@@ -228,45 +286,53 @@ def fit_compressed(
     basis: ArrayLike | None = None,
     strategy: str = "nearest",
     alpha: float | None = None,
-    max_iter: int = 10,
+    max_iter: int | None = None,
     tol: float | None = None,
     init: CompressedMetric | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
     callback: _Callback = None,
 ) -> CompressedMetric:
-    """Learn a metric for wide data, with nothing d x d (Algorithms 2 and 3).
+    """Learn a metric for wide data, with nothing d x d (section III-D).
 
     Parameters
     ----------
     X : (n, d) array_like or SciPy sparse matrix
         Sparse data stay sparse.
     rank : int
-        How many principal directions to learn in; lowered to what the data have.
-        Outside them the starting distance is kept.
+        How many principal directions to learn in; lowered to what the data have. Outside
+        them the starting distance is kept, and `distances` counts it. `transform` with
+        ``reduced=True`` drops it, and so needs a rank well above the number of classes.
     basis : (d, l) array_like, optional
         Orthonormal directions to learn in instead, in the units of X. It replaces
         `rank` and `standardize`.
     init : CompressedMetric, optional
         An earlier result to go on from; its basis and scale are kept.
+    standardize : bool, optional
+        By default dense rows are rescaled, and sparse ones are not: rescaling would
+        inflate rare words.
 
     The rest is as in `fit`.
     """
     data = _check_wide_rows(X)
-    labels = _check_classes(y, data.shape[0])
+    classes = _Classes(_check_classes(y, data.shape[0]))
     _check_count(rank, "rank")
-    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state)
-    report = _reporter(verbose, callback)
-    if basis is not None or init is not None:
-        frame, F = _start_compressed(data, basis, init)
-    else:
-        frame = _measure(data, standardize)
-        rows = _Classes(labels).sample(_CANDIDATES, plan.rng)
+    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    if standardize is None:
+        standardize = not sparse.issparse(data)
+    if basis is None and init is None:
+        frame = _Frame(_scale(data, standardize, plan))
+        rows = classes.sample(_SVD_ROWS, plan.rng)
         U = _truncated_svd(frame.standardized(data[rows]), rank, plan.rng)
-        frame, F = frame._replace(U=U), np.eye(U.shape[1])
-    return _fit_labelled(data, labels, frame, F, plan, report)
+        frame, F = _Frame(frame.scale, U), np.eye(U.shape[1])
+    else:
+        frame, F = _start_compressed(data.shape[1], basis, init)
+    if strategy == "nearest":
+        samples = ((frame, classes.draw(data, plan.rng)) for _ in range(plan.max_iter))
+        return _block_cycles(samples, data.shape[0], F, plan)
+    return _algorithm_3(frame, classes.whole(data), F, plan)
 
 
 def fit_stream(
@@ -283,25 +349,28 @@ def fit_stream(
 ) -> Any:
     """Learn a metric in one pass over ``(X, y)`` chunks, in bounded memory.
 
-    Each chunk is a cycle of Algorithm 3 on its own rows and a reservoir of earlier
-    ones, so a chunk may hold a single class. Very small chunks are joined and very
-    large ones split. `standardize` uses the spread of the rows seen so far.
+    Each chunk makes a cycle on its own rows and a reservoir of earlier ones, so a chunk
+    may hold a single class. Very small chunks share a cycle, and very large ones get several.
 
     Returns M, or a `CompressedMetric` if there is a `basis` (see `fit_compressed`) or
     `init` is one; the chunks may then be sparse. The rest is as in `fit`.
     """
-    plan = _check_plan("nearest", alpha, 1, None, n_jobs, random_state)
-    report = _reporter(verbose, callback)
+    plan = _check_plan("nearest", alpha, None, None, n_jobs, random_state, verbose, callback)
     compressed = basis is not None or isinstance(init, CompressedMetric)
-    batches = _rebatch(_check_chunks(chunks, allow_sparse=compressed))
-    first = next(batches)
+    samples = _stream_samples(_check_chunks(chunks, allow_sparse=compressed), plan.rng)
+    first = next(samples)
     if compressed:
-        frame, F = _start_compressed(first[0], basis, init)
+        frame, F = _start_compressed(first.X.shape[1], basis, init)
     else:
-        frame, F = _start(first[0], standardize, init)
-    rescale = standardize and init is None and not compressed
-    samples = _stream_samples(chain([first], batches), frame, rescale, init is not None, plan.rng)
-    return _cycles(samples, _nearest_teacher(plan), F, report)
+        frame, F = _start(first.X, init, standardize, plan)
+
+    def rescaled(sample: _Sample) -> _Frame:  # a column may first show its spread late
+        return frame if compressed else _dense_frame(sample.X, init, standardize, plan)
+
+    framed = ((rescaled(sample), sample) for sample in chain([first], samples))
+    return _block_cycles(
+        framed, np.inf, F, plan, start_weight=1 if init is None else _RESUMED_WEIGHT
+    )
 
 
 def components(
@@ -340,7 +409,7 @@ def components(
 
 
 def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False) -> _Array:
-    """Map rows to where Euclidean distance is the distance under M.
+    """Map rows to where Euclidean distance is the distance under M: equation (2).
 
     For a matrix this is ``X @ components(M).T``. A `CompressedMetric` costs O(n d l)
     and gives d columns. With ``reduced=True`` it gives only the l learned ones, which
@@ -353,12 +422,45 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
         return _floats(data) @ _factor(M, data.shape[1]).T
     data = _floats(_check_wide_rows(X) if reduced else _check_rows(X))
     U, F, scale = _check_compressed(M, data.shape[1])
-    root = _clipped(F, power=0.5)
     Z = data @ (U / scale[:, None])  # (n, l)
-    return Z @ root if reduced else data / scale + (Z @ root - Z) @ U.T
+    E = Z @ _power(F, 0.5)
+    return E if reduced else data / scale + (E - Z) @ U.T
 
 
-# ---- Algorithm 1 (sections III-B and III-C) ------------------------------------------
+def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
+    """Return the squared distance from each row of X to each row of Y: equation (1).
+
+    The result is (n, m), and never negative. With a `CompressedMetric` it is exact, the
+    part outside U included, and X and Y may be sparse.
+    """
+    compressed = isinstance(M, CompressedMetric)
+    check = _check_wide_rows if compressed else _check_rows
+    A, B = check(X), check(Y, "Y")
+    _check_same_columns(_columns(X, A), _columns(Y, B), "X", "Y")
+    both, n = _centred(_stack([A, B])), A.shape[0]
+    if isinstance(M, CompressedMetric):
+        U, F, scale = _check_compressed(M, A.shape[1])
+        both = _divided(both, scale)
+        Z = both @ U
+        parts = [(1, both), (1, Z @ _power(F, 0.5)), (-1, Z)]  # the I, F and -I of equation (8)
+    else:
+        parts = [(1, transform(both, M))]
+    D = np.zeros((n, B.shape[0]))
+    for sign, E in parts:
+        queries, candidates = E[:n], E[n:]
+        for block in _blocks(n, _BLOCK_ENTRIES // B.shape[0]):
+            D[block] += sign * _pairwise(queries[block], candidates)
+    return D.clip(0, out=D)
+
+
+# ======== 2. The paper =====================================================================
+
+# ---- Algorithm 1 (sections III-B and III-C)
+
+_MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
+_MOST_STRAIN = 1e11  # a stand-in for the condition number of B
+_CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
+_SLAB_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
 
 
 def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha: float) -> _Array:
@@ -371,69 +473,125 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
     data = _check_rows(X)
     _check_width(data.shape[1])
     rows = _check_indices(triplets, "triplets", 3, len(data))
-    margins = np.full(len(rows), _check_number(rho, "rho"))
-    return _algorithm_1(M, "M", _floats(data), rows, margins, alpha)
+    start = _check_between(M, "M", data.shape[1])
+    return _pass_with_b(start, _floats(data), rows, _check_number(rho, "rho"), alpha)
 
 
+@_jit
 def _algorithm_1(
-    M: ArrayLike, name: str, Z: _Array, triplets: _Array, rho: _Array, alpha: float
-) -> _Array:
-    """Check 0 < M < I, and carry M and B through the triplets."""
-    rates = np.full(len(triplets), _check_number(alpha, "alpha", 0, 1))
-    start = _check_between(M, name, Z.shape[1])
-    identity = np.eye(len(start))
-    stack = np.stack([start, _symmetric(np.linalg.solve(identity - start, start))])
-    with np.errstate(all="ignore"):
-        _sweep(stack, Z, triplets, rho, rates)
-    result = _symmetric(stack[0])
-    if _is_between(result, 1 - 1e-13):
-        return result
-    # After very many steps at the bounds, rounding can part M from B. B is the sounder.
-    result = _symmetric(np.linalg.inv(identity + np.linalg.inv(stack[1])))
-    return result if _is_between(result, 1.0) else start
+    matrices: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
+) -> int:
+    """Algorithm 1, in place. Returns how many triplets were applied.
 
-
-def _is_between(M: _Array, top: float) -> bool:
-    """Tell whether 0 < M < top * I."""
-    try:
-        return bool(np.isfinite(np.linalg.cholesky([M, top * np.eye(len(M)) - M])).all())
-    except np.linalg.LinAlgError:
-        return False
-
-
-def _sweep(stack: _Array, Z: _Array, triplets: _Array, rho: _Array, alpha: _Array) -> int:
-    """Run Algorithm 1 in place, and count the triplets applied.
-
-    `stack` holds M and B, or M alone where B equals M. As ``B^-1 = M^-1 - I``,
-    equation (6) moves both alike. Each triplet has its own `rho` and `alpha`.
+    `matrices` holds M and then B, or M alone where B equals M. As ``B^-1 = M^-1 - I``,
+    equation (6) moves both alike, so B follows equation (7) too.
     """
-    Z, triplets, d = _floats(Z), np.ascontiguousarray(triplets), Z.shape[1]
-    inverse = np.linalg.inv(stack[0]).diagonal()
-    guard = np.array([stack[-1].diagonal(), inverse, inverse])  # see _is_safe
-    if d < 80:  # in slabs, between which Ctrl-C is heard
-        slabs = _blocks(len(triplets), 2**14)
-        return sum(_steps(stack, Z, triplets[t], rho[t], alpha[t], guard) for t in slabs)
-    applied = 0  # wider, the same steps run faster through matrix products
-    for t in _blocks(len(triplets), min(d // 4, 64)):
-        V = Z[triplets[t, :1]] - Z[triplets[t, 1:]]  # (block, 2, d): p and q
-        W = V.reshape(-1, d) @ stack  # Mp, Mq, Bp and Bq as the block starts
-        count = _delayed_steps(W, V, rho[t], alpha[t], guard)
-        for matrix, uv in zip(stack, W[:, : 2 * count], strict=True):
-            _add_steps(matrix, uv)
-        applied += count
+    d, last = X.shape[1], len(matrices) - 1
+    p, q = np.empty(d), np.empty(d)
+    Mp, Mq = np.empty((2, d)), np.empty((2, d))  # a row for each of the matrices
+    u, v = np.empty((2, d)), np.empty((2, d))
+    applied = 0
+    for t in range(len(triplets)):
+        i, j, k = triplets[t]
+        for a in range(d):
+            p[a] = X[i, a] - X[j, a]
+            q[a] = X[i, a] - X[k, a]
+        for m in range(len(matrices)):
+            _multiply(matrices[m], p, q, Mp[m], Mq[m])
+        qBq = _dot(q, Mq[last])
+        if _dot(q, Mq[0]) - _dot(p, Mp[0]) >= rho[t] or qBq <= _TINY:
+            continue
+        eta = alpha[t] / qBq  # section III-C
+
+        # Equation (7):  gamma = M - uu',        u = Mp sqrt(eta / (1 + eta p'Mp))
+        #                M_new = gamma + vv',    v = gamma q sqrt(eta / (1 - eta q'gamma q))
+        for m in range(len(matrices)):
+            shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp[m])))
+            uq = shrink * _dot(q, Mp[m])
+            q_gamma_q = _dot(q, Mq[m]) - uq * uq
+            grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
+            for a in range(d):
+                u[m, a] = shrink * Mp[m, a]
+                v[m, a] = grow * (Mq[m, a] - uq * u[m, a])
+        if _keeps_theorem_1(guard, eta, p, q, u[last], v[last]):
+            for m in range(len(matrices)):
+                for a in range(d):
+                    ua, va = u[m, a], v[m, a]
+                    for b in range(d):
+                        matrices[m, a, b] += va * v[m, b] - ua * u[m, b]
+            applied += 1
     return applied
 
 
-def _add_steps(M: _Array, uv: _Array) -> None:
-    """Add every ``vv' - uu'`` to M, given rows u, v, u, v, ...; compute half, mirror the rest."""
-    signed = uv.copy()
-    signed[::2] *= -1
-    for strip in _blocks(len(M), 128):
-        M[strip, strip.start :] += signed[:, strip].T @ uv[:, strip.start :]
-        M[strip.stop :, strip] = M[strip, strip.stop :].T
+@_jit
+def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> None:
+    """Set Mp and Mq, in one reading of M."""
+    for a in range(len(M)):
+        with_p = with_q = 0.0
+        for b in range(len(M)):
+            with_p += M[a, b] * p[b]
+            with_q += M[a, b] * q[b]
+        Mp[a], Mq[a] = with_p, with_q
 
 
-# ---- Algorithm 2 (section III-D) -----------------------------------------------------
+@_jit
+def _keeps_theorem_1(guard: _Array, eta: float, p: _Array, q: _Array, u: _Array, v: _Array) -> bool:
+    """Tell whether 0 < M < I will survive this step's rounding; if so, record the step.
+
+    `guard` holds the diagonals of B and of M^-1, and the peak of the latter. The trace
+    of B grows as M nears I. Rounding errors grow with the strain, the sum of B_aa times
+    that peak. A step that leaves either beyond its limit must lower it.
+    """
+    B, inverse, peak = guard[0], guard[1], guard[2]
+    trace = strain = new_trace = new_strain = 0.0
+    for a in range(len(p)):
+        new_B = B[a] - u[a] * u[a] + v[a] * v[a]
+        new_inverse = inverse[a] + eta * (p[a] * p[a] - q[a] * q[a])  # equation (6)
+        trace += B[a]
+        new_trace += new_B
+        strain += (B[a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
+        new_strain += (abs(new_B) + _NEGLIGIBLE) * max(new_inverse, peak[a])
+    if not (new_trace <= max(trace, _MOST_TRACE) and new_strain <= max(strain, _MOST_STRAIN)):
+        return False
+    for a in range(len(p)):
+        B[a] += v[a] * v[a] - u[a] * u[a]
+        inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])
+        peak[a] = max(inverse[a], peak[a])
+    return True
+
+
+def _one_pass(matrices: _Array, X: _Array, triplets: _Array, rho: Any, alpha: Any) -> int:
+    """Call `_algorithm_1` in slabs. `rho` and `alpha` are numbers, or one for each triplet."""
+    inverse = np.linalg.inv(matrices[0]).diagonal()
+    guard = np.array([matrices[-1].diagonal(), inverse, inverse])
+    margins, rates = np.full(len(triplets), rho), np.full(len(triplets), alpha)
+    applied = 0
+    for t in _blocks(len(triplets), _SLAB_WORK // (matrices.size + 256)):
+        applied += _algorithm_1(matrices, X, triplets[t], margins[t], rates[t], guard)
+    return applied
+
+
+def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> _Array:
+    """Carry M and B through the triplets, and return an M between 0 and I."""
+    identity = np.eye(len(start))
+    matrices = np.stack([start, _symmetric(np.linalg.solve(identity - start, start))])
+    with np.errstate(all="ignore"):
+        _one_pass(matrices, X, triplets, rho, _check_number(alpha, "alpha", 0, 1))
+    M, B = _symmetric(matrices[0]), matrices[1]
+    if _is_between(M, _CLEAR_OF_ONE):
+        return M
+    # After very many steps at the bounds, rounding can part M from B. B is the sounder.
+    M = _symmetric(np.linalg.inv(identity + np.linalg.inv(B)))
+    return M if _is_between(M, 1.0) else start
+
+
+# ---- Algorithm 2 (section III-D)
+
+_SPARE_DIRECTIONS = 10  # carried by both SVDs, so that a slow starter can join the leaders
+_SVD_ROWS = 4096  # that `fit_compressed` takes its basis from
+_SVD_PASSES = 3  # of the randomised SVD over those rows
+_SVD_BLOCK = 64  # the fewest rows of a large chunk that the incremental SVD takes at a time
+_LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
 
 def update_compressed(
@@ -441,16 +599,41 @@ def update_compressed(
 ) -> _Array:
     """Make one pass of Algorithm 2 for ``M = I + U (F - I) U'``, and return the new F.
 
-    By Theorem 2, equation (9) is equation (7) on the coordinates ``X @ U``, with the
-    part of the distances outside U moved into each triplet's margin. F must lie
-    strictly between 0 and I. X may be sparse.
+    By Theorem 2, M and F are equally far from their last values. So equation (9) is
+    equation (7) on the coordinates ``X @ U``, with the part of the distances outside U
+    moved into each triplet's margin. F must lie strictly between 0 and I. X may be sparse.
     """
     data = _floats(_check_wide_rows(X))
     basis = _check_basis(U, "U", data.shape[1])
     rows = _check_indices(triplets, "triplets", 3, data.shape[0])
-    Z = data @ basis
-    pp, qq = _lengths(data, rows) - _lengths(Z, rows)  # outside U
-    return _algorithm_1(F, "F", Z, rows, _check_number(rho, "rho") + pp - qq, alpha)
+    start = _check_between(F, "F", basis.shape[1])
+    X_bar = data @ basis
+    pp, qq = _triplet_lengths(data, rows)
+    pp_bar, qq_bar = _triplet_lengths(X_bar, rows)
+    rho_bar = (pp - pp_bar) - (qq - qq_bar) + _check_number(rho, "rho")
+    return _pass_with_b(start, X_bar, rows, rho_bar, alpha)  # equation (9)
+
+
+def _triplet_lengths(E: Any, triplets: _Array) -> _Array:
+    """Return p'p and q'q for each triplet of rows of E, as (2, m)."""
+    lengths = np.empty((2, len(triplets)))
+    for block in _blocks(len(triplets), _BLOCK_ENTRIES * E.shape[0] // (E.size + 1)):
+        i, j, k = triplets[block].T
+        lengths[:, block] = _squared_norms(E[i] - E[j]), _squared_norms(E[i] - E[k])
+    return lengths
+
+
+def _truncated_svd(X: Any, rank: int, rng: np.random.Generator) -> _Array:
+    """Find the principal directions of X by subspace iteration, centring it implicitly."""
+    size = min(rank + _SPARE_DIRECTIONS, *X.shape)
+    sketch = rng.standard_normal((size, X.shape[1]))
+    for _ in range(_SVD_PASSES):
+        scores = X @ sketch.T
+        left = np.linalg.qr(scores - scores.mean(axis=0))[0]  # (n, size)
+        sketch = (X.T @ (left - left.mean(axis=0))).T
+    if not sketch.any():  # all rows are equal, so any direction will do
+        return np.eye(X.shape[1], 1)
+    return _leading_directions(sketch, rank)
 
 
 def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
@@ -460,41 +643,87 @@ def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
     """
     _check_count(rank, "rank")
-    keep = rank + 10  # spare directions let a slow starter into the first `rank`
-    unlabelled = _check_chunks(chunks, allow_sparse=True, labelled=False)
-    sketch = None  # rows S with S'S close to X'X so far
-    for block in _row_blocks((X for X, _ in unlabelled), max(64, keep)):
-        if sketch is None:
-            sketch = np.zeros((0, block.shape[1]))
-        cross = block @ sketch.T
-        gram = np.block([[sketch @ sketch.T, cross.T], [cross, _dense(block @ block.T)]])
-        mix = np.linalg.eigh(gram)[1][:, ::-1][:, :keep]  # rotate the rows, drop the shortest
-        sketch = mix[: len(sketch)].T @ sketch + (block.T @ mix[len(sketch) :]).T
-    assert sketch is not None  # _check_chunks refuses an empty stream
-    return _leading_directions(sketch, rank)
+    size = rank + _SPARE_DIRECTIONS
+    batches = _batches(_check_chunks(chunks, allow_sparse=True, labelled=False))
+    blocks = (X[rows] for X, _ in batches for rows in _blocks(X.shape[0], max(size, _SVD_BLOCK)))
+    first = next(blocks)
+    S = np.zeros((0, first.shape[1]))  # a few rows, with S'S close to X'X so far
+    for new in chain([first], blocks):
+        cross = new @ S.T
+        gram = np.block([[S @ S.T, cross.T], [cross, _dense(new @ new.T)]])
+        mix = _rotate_into_first_rows(gram, size)
+        S = mix[:, : len(S)] @ S + mix[:, len(S) :] @ new
+    return _leading_directions(S, rank)
 
 
-def _truncated_svd(X: Any, rank: int, rng: np.random.Generator) -> _Array:
-    """Find the principal directions of X by subspace iteration, centring it implicitly."""
-    size = min(rank + 10, *X.shape)
-    sketch = rng.standard_normal((size, X.shape[1]))
-    for _ in range(3):
-        scores = X @ sketch.T
-        left = np.linalg.qr(scores - scores.mean(axis=0))[0]  # (n, size)
-        sketch = (X.T @ (left - left.mean(axis=0))).T
-    if not sketch.any():  # all rows are equal, so any direction will do
-        return np.eye(X.shape[1], 1)
-    return _leading_directions(sketch, rank)
+@_jit
+def _rotate_into_first_rows(gram: _Array, size: int) -> _Array:
+    """The incremental SVD's update: turn a stack of rows so that its first `size` hold the most.
+
+    Turning two rows in their plane leaves S'S as it is. Each row is turned against each
+    kept row before it, until the two are orthogonal and the kept one is the longer. What
+    is left of the later rows is small, and is dropped. Only the rows' inner products,
+    `gram`, are needed. Returns the kept rows as mixes of the given ones.
+    """
+    mix = np.eye(len(gram))
+    products = gram  # mix @ gram throughout, so rows i and j have products[i] @ mix[j]
+    for j in range(len(gram)):
+        for i in range(min(j, size)):
+            ii = jj = ij = 0.0
+            for a in range(j + 1):  # no later row has been mixed in yet
+                ii += products[i, a] * mix[i, a]
+                jj += products[j, a] * mix[j, a]
+                ij += products[i, a] * mix[j, a]
+            angle = np.arctan2(2 * ij, ii - jj) / 2
+            cos, sin = np.cos(angle), np.sin(angle)
+            _turn(mix[i, : j + 1], mix[j, : j + 1], cos, sin)
+            _turn(products[i], products[j], cos, sin)
+    return mix[:size]
+
+
+@_jit
+def _turn(a: _Array, b: _Array, cos: float, sin: float) -> None:
+    for at in range(len(a)):
+        a[at], b[at] = cos * a[at] + sin * b[at], cos * b[at] - sin * a[at]
 
 
 def _leading_directions(rows: _Array, rank: int) -> _Array:
     """Return at most `rank` right singular vectors as columns, with fixed signs."""
     U, values, _ = np.linalg.svd(rows.T, full_matrices=False)
-    U = U[:, : min(rank, int(np.sum(values > 1e-9 * values[0])))]
+    U = U[:, : min(rank, np.count_nonzero(values > _LEAST_SINGULAR_VALUE * values[0]))]
     return U * np.sign(U[np.abs(U).argmax(axis=0), np.arange(U.shape[1])])
 
 
-# ---- Algorithm 3 (section III-E) -----------------------------------------------------
+# ---- Algorithm 3 (section III-E), with the settings of section IV-A
+
+_PAPER_CYCLES = 10
+_TRIPLETS_PER_ROW = 5  # N = 5n
+_CHOICES = (5, 4)  # the paper leaves open among how many similar and dissimilar rows to draw
+_EXACT_IN_FLOAT32 = 2**16  # whole rows of a smaller squared norm have exact distances
+
+
+def _algorithm_3(frame: _Frame, sample: _Sample, F: _Array, plan: _Plan) -> Any:
+    """Algorithm 3: pick triplets under the current metric, apply them, and again."""
+    X, Z = frame.coordinates(sample.X)
+    N = _TRIPLETS_PER_ROW * len(Z)
+    alpha = plan.alpha or 2 / N
+    if frame.U is None:
+        rho = np.ptp(_distance_percentiles(Z @ _root(F), (10, 90), plan.rng))
+    else:
+        rho = 0.0  # the paper's experiments set rho-bar itself to zero
+    tau = _TotalDisorder(plan)
+    for cycle in range(1, plan.max_iter + 1):
+        space = frame.space(X, Z, _root(F), sample.labels, plan.n_jobs)
+        if plan.strategy == "random":
+            triplets = _random_triplets(space, sample.anchors, N, plan.rng)
+        elif plan.strategy == "dynamic" or cycle == 1:
+            theta = _disorder(space, sample.anchors)
+            triplets = _boundary_triplets(space, sample.anchors, theta, N, plan.rng)
+        updates = _one_pass(F[None], Z, triplets, rho, alpha)  # Algorithm 1, or 2 if there is a U
+        stopped = plan.report(cycle, partial(frame.metric, F), updates)
+        if stopped or tau.has_converged(frame, sample, F):
+            break
+    return frame.metric(F)
 
 
 def disorder(
@@ -507,9 +736,64 @@ def disorder(
     Returns (n,) int64. The time is quadratic in n, the memory linear.
     """
     space, order = _whole_space(X, y, M, n_jobs)
-    counts = np.empty(len(order), np.int64)
-    counts[order] = _disorder(space, np.arange(len(order)))
-    return counts
+    theta = np.empty(len(order), np.int64)
+    theta[order] = _disorder(space, np.arange(len(order)))
+    return theta
+
+
+def _disorder(space: _Space, anchors: _Array) -> _Array:
+    """Count Theta_i for each anchor, by sorting its row of distances."""
+    theta = np.empty(len(anchors), np.int64)
+
+    def visit(block: slice, D: _Array, noise: _Array) -> None:
+        for a, i in enumerate(anchors[block]):
+            own_class = slice(space.low[i], space.high[i])
+            own = np.sort(D[a, own_class]) * (1 - space.rounding) - noise[a]  # ties go to these
+            D[a, own_class] = np.inf
+            D[a].sort()
+            theta[block][a] = _count_exchanges(own, D[a])
+
+    space.scan(anchors, visit)
+    return theta
+
+
+@_jit
+def _count_exchanges(own: _Array, others: _Array) -> int:
+    """Count the exchanges that would bring the own class to the front, as in figure 3.
+
+    Both hold ascending distances. Each classmate must pass every other row that is nearer.
+    """
+    exchanges = nearer = 0
+    for distance in own:
+        while nearer < len(others) and others[nearer] < distance:
+            nearer += 1
+        exchanges += nearer
+    return exchanges
+
+
+class _TotalDisorder:
+    """Algorithm 3's "until tau converges", if the caller gave a `tol`."""
+
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
+        self.history: list[int] = []
+
+    def has_converged(self, frame: _Frame, sample: _Sample, F: _Array) -> bool:
+        plan, tau = self.plan, self.history
+        if plan.tol is None:
+            return False
+        if not tau:
+            self.rows = sample  # always the same ones, so that the counts compare
+        space = frame.space(
+            *frame.coordinates(self.rows.X), _root(F), self.rows.labels, plan.n_jobs
+        )
+        tau.append(int(_disorder(space, self.rows.anchors).sum()))
+        if len(tau) > 1 and abs(tau[-1] - tau[-2]) <= plan.tol * tau[-2]:
+            return True
+        if len(tau) == plan.max_iter:
+            message = f"the disorder has not settled in {plan.max_iter} cycles"
+            _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+        return False
 
 
 def select_triplets(
@@ -534,213 +818,58 @@ def select_triplets(
         _check_count(n_triplets, "n_triplets")
     rng = _check_seed(random_state)
     space, order = _whole_space(X, y, M, n_jobs)
-    count = n_triplets or _PER_ANCHOR * len(order)
+    N = n_triplets or _TRIPLETS_PER_ROW * len(order)
     anchors = np.flatnonzero(space.high - space.low > 1)
-    if strategy == "random":
-        return order[_random_triplets(space, anchors, count, rng)]
-    return order[_boundary_triplets(space, anchors, count, strategy == "dynamic", rng)[0]]
-
-
-class _Lesson(NamedTuple):
-    """One cycle's input to Algorithm 1."""
-
-    frame: _Frame
-    Z: _Array
-    triplets: _Array
-    rho: _Array
-    alpha: _Array
-    weight: int | None = None  # of this cycle in the average; None keeps only the last
-    pull: _Array | None = None  # added to F^-1 before the triplets
-
-
-_Teacher = Callable[[Any, _Array, float], _Lesson]  # (sample, F, c) -> lesson
-
-
-def _cycles(samples: Iterable[Any], teach: _Teacher, F: _Array, stop: Callable[..., bool]) -> Any:
-    """Algorithm 3: pick triplets under the current metric, apply them, and again.
-
-    The metric is F inside the basis and c times the identity outside it; a dense
-    metric has no outside. Only ratios of distances matter, so F is kept at a mean
-    eigenvalue of 1.
-    """
-    c, identity = 1.0, np.eye(len(F))
-    mean_F, mean_c, total = F, c, 0
-    for cycle, sample in enumerate(samples, 1):
-        F = F + 1e-9 * identity  # no direction collapses for good
-        lesson = teach(sample, F, c)
-        if lesson.pull is not None:  # (F^-1 + pull)^-1, grown back to about its size
-            step = identity + F @ lesson.pull
-            F = _symmetric(np.linalg.solve(step, F)) * step.diagonal().mean()
-        updates = _sweep(F[None], lesson.Z, lesson.triplets, lesson.rho, lesson.alpha)
-        size = F.diagonal().mean()
-        F, c = _symmetric(F) / size, min(max(c / size, 1e-30), 1e30)
-        total += lesson.weight or 0
-        share = 1.0 if lesson.weight is None else lesson.weight / max(total, 1)
-        mean_F, mean_c = (1 - share) * mean_F + share * F, (1 - share) * mean_c + share * c
-        if stop(_Progress(cycle, lesson.frame.metric(mean_F, mean_c), updates)):
-            break
-    return lesson.frame.metric(mean_F, mean_c)
-
-
-def _fit_labelled(
-    X: Any, labels: _Array, frame: _Frame, F: _Array, plan: _Plan, report: Callable[..., bool]
-) -> Any:
-    """Run Algorithm 3 on labelled rows, until the total disorder tau settles."""
-    nearest = plan.strategy == "nearest"
-    samples = _samples(X, labels, frame, plan.rng, sampled=nearest)
-    probe = next(samples)  # tau is always counted on these rows
-    taus: list[int] = []
-
-    def settled() -> bool:
-        return len(taus) > 1 and abs(taus[-1] - taus[-2]) <= (plan.tol or 0) * taus[-2]
-
-    def stop(progress: _Progress) -> bool:
-        if report(progress):
-            return True
-        if plan.tol is not None:
-            space = probe.space(frame.inner(progress.metric), 1.0, plan.n_jobs)
-            taus.append(int(_disorder(space, probe.anchors).sum()))
-            if progress.iteration == plan.max_iter and not settled():
-                message = f"the disorder has not settled in {plan.max_iter} cycles"
-                warnings.warn(f"{message}: raise max_iter or tol", RuntimeWarning, stacklevel=5)
-        return settled() or progress.iteration == plan.max_iter
-
-    teach = _nearest_teacher(plan) if nearest else _paper_teacher(plan, probe, F)
-    return _cycles(chain([probe], samples), teach, F, stop)
-
-
-def _paper_teacher(plan: _Plan, sample: _Sample, start: _Array) -> _Teacher:
-    """Set the lessons of section IV-A: N = 5n, alpha = 2 / N, and one margin.
-
-    The margin is the 90th less the 10th percentile of the starting distances. In the
-    compressed form the paper sets every triplet's margin, rho-bar, to zero.
-    """
-    n, rng = len(sample.Z), plan.rng
-    count, rho = _PER_ANCHOR * n, 0.0
-    if sample.frame.U is None:
-        rho = float(np.ptp(_distance_percentiles(sample.Z @ _root(start), (10, 90), rng)))
-    triplets = None
-
-    def teach(_: _Sample, F: _Array, c: float) -> _Lesson:
-        nonlocal triplets
-        space = sample.space(F, c, plan.n_jobs)
-        if plan.strategy == "random":
-            triplets = _random_triplets(space, sample.anchors, count, rng)
-        elif plan.strategy == "dynamic" or triplets is None:
-            triplets = _boundary_triplets(space, sample.anchors, count, True, rng)[0]
-        ones = np.ones(len(triplets))  # c is all the rescaling so far, so rho follows it
-        alpha = plan.alpha or 2 / count
-        return _Lesson(sample.frame, sample.Z, triplets, c * rho * ones, alpha * ones)
-
-    return teach
-
-
-def _nearest_teacher(plan: _Plan) -> _Teacher:
-    """Set the default lessons: near neighbours, with a margin in each anchor's own scale."""
-
-    def teach(sample: _Sample, F: _Array, c: float) -> _Lesson:
-        space, anchors, Z = sample.space(F, c, plan.n_jobs), sample.anchors, sample.Z
-        count = _PER_ANCHOR * len(anchors)
-        triplets, (pp, qq, scale) = _boundary_triplets(space, anchors, count, False, plan.rng)
-        weight, sizes = len(triplets), np.maximum(scale, pp / 10)  # no one anchor rules the pull
-        pull = _pull(Z, F, triplets[:_ANCHORS], sizes[:_ANCHORS], len(anchors) / sample.pace)
-        rho = _MARGIN * sample.X.shape[1] ** -0.12 * scale  # distances draw level as d grows
-        close = qq - pp < 1.5 * rho  # the rest are too far from violation to be worth a test
-        triplets, pp, qq, rho = triplets[close], pp[close], qq[close], rho[close]
-        if sample.frame.U is not None:  # rho-bar: the part outside U joins the margin
-            inside = _lengths(space.E, triplets)
-            rho, (pp, qq) = rho + (pp - inside[0]) - (qq - inside[1]), inside
-        rate = plan.alpha or min(_RATE * len(F) / (_PER_ANCHOR * sample.pace), 0.5)
-        return _Lesson(sample.frame, Z, triplets, rho, _damped(rate, pp, qq), weight, pull)
-
-    return teach
-
-
-def _pull(Z: _Array, F: _Array, triplets: _Array, scale: _Array, share: float) -> _Array | None:
-    """Return the gradient of a second loss, the sum of p'Mp, each in its anchor's scale.
-
-    Triplets stop acting once they meet the margin; this loss goes on drawing neighbours
-    together. Its step (6) shortens them by about `share * _PULL`. The ridge keeps
-    directions in which no neighbours differ from growing without end.
-    """
-    P = (Z[triplets[:, 0]] - Z[triplets[:, 1]]) / np.sqrt(scale)[:, None]
-    d = len(F)  # narrow products go in tiles, which leave BLAS's threads asleep: see _Space
-    G = sum((P[rows].T @ P[rows] for rows in _blocks(len(P), 64 if d <= 64 else len(P))), 0 * F)
-    G += 0.1 * G.diagonal().mean() * np.eye(d)
-    loss = np.sum(F * G)
-    return G * (share * _PULL * d / loss) if loss > 0 else None
-
-
-def _damped(alpha: float, pp: _Array, qq: _Array) -> _Array:
-    """Lower alpha where p is longer than q, so that a wrong label cannot crush a direction."""
-    return alpha * np.divide(qq, pp, out=np.ones(len(pp)), where=pp > qq)
+    if strategy == "dynamic":
+        triplets = _boundary_triplets(space, anchors, _disorder(space, anchors), N, rng)
+    elif strategy == "nearest":
+        nearest, _ = space.neighbours(anchors, max(_CHOICES))
+        triplets = _draw_triplets(anchors, nearest, np.ones(len(anchors)), N, rng)
+    else:
+        triplets = _random_triplets(space, anchors, N, rng)
+    return order[triplets]
 
 
 def _boundary_triplets(
-    space: _Space, anchors: _Array, count: int, dynamic: bool, rng: np.random.Generator
-) -> tuple[_Array, _Array]:
-    """Draw about `count` triplets at the classes' boundaries, in random order.
-
-    Also returns three distances for each: to its similar row, to its dissimilar row, and
-    from its anchor to the nearest row of another class.
-    """
-    # How many rows of each kind to draw from: a small set has few true neighbours.
-    choices = (5, 4) if len(space.E) >= 1000 or dynamic else (3, 3)
-    rows, distances = space.neighbours(anchors, choices[0])
-    if dynamic:
-        rows[:, 0], distances[:, 0] = _farthest_in_class(space, anchors, choices[0])
-    found = np.minimum((rows >= 0).sum(axis=2), choices)  # (anchors, 2)
-    usable = found.all(axis=1)
-    weights = usable * _disorder(space, anchors) if dynamic else usable
-    edges = np.cumsum(weights if weights.any() else usable, dtype=float)
-    if not usable.any():
-        return np.empty((0, 3), np.int64), np.empty((3, 0))
-    # Equal strides through the weights give each anchor its share, to within one.
-    strides = (rng.permutation(count) + rng.uniform(0.01, 0.99)) * (edges[-1] / count)
-    a = np.searchsorted(edges, strides)
-    j, k = (rng.random((count, 2)) * found[a]).astype(np.int64).T
-    triplets = np.column_stack([anchors[a], rows[a, 0, j], rows[a, 1, k]])
-    return triplets, np.array([distances[a, 0, j], distances[a, 1, k], distances[a, 1, 0]])
-
-
-def _farthest_in_class(space: _Space, anchors: _Array, k: int) -> tuple[_Array, _Array]:
-    """Find each anchor's k farthest classmates, -1 where there are too few, and how far."""
-    rows, distances = np.full((len(anchors), k), -1), np.zeros((len(anchors), k))
-
-    def visit(block: slice, D: _Array, noise: _Array) -> None:
-        for a, (i, row) in enumerate(zip(anchors[block], D, strict=True), block.start):
-            row[i] = -1
-            own = row[space.low[i] : space.high[i]]
-            size = min(k, len(own) - 1)
-            far = np.argpartition(own, -size)[-size:]
-            rows[a, :size], distances[a, :size] = space.low[i] + far, own[far]
-
-    space.scan(anchors, visit)
-    return rows, distances * space.unit
-
-
-def _random_triplets(
-    space: _Space, anchors: _Array, count: int, rng: np.random.Generator
+    space: _Space, anchors: _Array, theta: _Array, N: int, rng: np.random.Generator
 ) -> _Array:
-    """Draw triplets with no regard to distance: the paper's baseline."""
-    i = rng.choice(anchors, count)
-    return np.column_stack([i, *_random_partners(i, space.low, space.high, rng)])
+    """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
+    choices, _ = space.neighbours(anchors, max(_CHOICES))
+    choices[:, _SIMILAR] = -1  # the nearest classmates make way for the farthest
 
-
-def _disorder(space: _Space, anchors: _Array) -> _Array:
-    """Count Theta_i for ascending `anchors`, a block of them at a time."""
-    counts = np.empty(len(anchors), np.int64)
-    n, low, high = len(space.low), space.low[anchors], space.high[anchors]
-
-    def visit(block: slice, D: _Array, noise: _Array) -> None:
-        starts = np.unique(low[block], return_index=True)[1]
-        for a, b in pairwise([*starts, len(D)]):  # the block's anchors of one class
-            lo, hi = low[block][a], high[block][a]
-            own = np.sort(D[a:b, lo:hi]) * (1 - space.rounding) - noise[a:b, None]
-            _count_disorder(D[a:b], own, lo, n, counts[block][a:b])
+    def visit(block: slice, D: _Array, _: _Array) -> None:
+        for a, i in enumerate(anchors[block]):
+            D[a, i] = -np.inf
+            own = D[a, space.low[i] : space.high[i]]
+            count = min(_CHOICES[_SIMILAR], len(own) - 1)
+            farthest = np.argpartition(own, -count)[-count:]
+            choices[block][a, _SIMILAR, :count] = space.low[i] + farthest
 
     space.scan(anchors, visit)
-    return counts
+    return _draw_triplets(anchors, choices, theta, N, rng)
+
+
+def _draw_triplets(
+    anchors: _Array, choices: _Array, shares: _Array, N: int, rng: np.random.Generator
+) -> _Array:
+    """Draw N triplets in random order, each anchor's from its `choices` of both kinds."""
+    found = np.minimum((choices >= 0).sum(axis=2), _CHOICES)  # (anchors, 2)
+    usable = found.all(axis=1)
+    if not usable.any():
+        return np.empty((0, 3), np.int64)
+    shares = shares * usable
+    edges = np.cumsum(shares if shares.any() else usable, dtype=float)
+    # Equal strides through the shares give each anchor its due, to within one.
+    strides = (rng.permutation(N) + rng.uniform(0.01, 0.99)) * (edges[-1] / N)
+    a = np.searchsorted(edges, strides)
+    j, k = (rng.random((N, 2)) * found[a]).astype(np.int64).T
+    return np.column_stack([anchors[a], choices[a, _SIMILAR, j], choices[a, _DISSIMILAR, k]])
+
+
+def _random_triplets(space: _Space, anchors: _Array, N: int, rng: np.random.Generator) -> _Array:
+    """Draw triplets with no regard to distance: the paper's baseline."""
+    i = rng.choice(anchors, N)
+    return np.column_stack([i, *_random_partners(i, space.low, space.high, rng)])
 
 
 def _whole_space(
@@ -750,209 +879,418 @@ def _whole_space(
     data = _check_rows(X)
     labels = _check_classes(y, len(data))
     order = np.argsort(labels, kind="stable")
-    Z = _floats(data[order])
-    Z -= np.quantile(Z, 0.5, axis=0, method="lower")  # whole numbers stay whole
-    root = None if M is None else _factor(M, Z.shape[1]).T
-    exact = M is None and _squared_norms(Z).max() < 2**16 and not (Z % 1).any()  # even in float32
-    dtype = np.float32 if exact else np.float64
-    return _Space(Z, root, labels[order], dtype, _check_jobs(n_jobs)), order
+    E = _centred(data[order])
+    if M is not None:
+        E = E @ _factor(M, E.shape[1]).T
+    elif _squared_norms(E).max() < _EXACT_IN_FLOAT32 and not (E % 1).any():
+        E = E.astype(np.float32)  # sorts in half the time
+    return _Space(E, labels[order], _check_jobs(-1 if n_jobs is None else n_jobs)), order
 
 
-def _lengths(E: Any, triplets: _Array) -> _Array:
-    """Return |p|^2 and |q|^2 for each triplet of rows of E, as (2, m)."""
-    lengths = np.empty((2, len(triplets)))
-    for block in _blocks(len(triplets), 2**20 * E.shape[0] // (E.size + 1)):
-        i, j, k = triplets[block].T
-        lengths[:, block] = _squared_norms(E[i] - E[j]), _squared_norms(E[i] - E[k])
-    return lengths
+# ======== 3. Beyond the paper ==============================================================
+
+# ---- The block step: strategy="nearest"
+
+# One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
+_CYCLES = 5
+_STEPS = 2  # on each cycle's triplets
+_ALPHA = 0.43
+_MARGIN = 0.15  # rho, as a share of the anchor's scale
+_SOFTNESS = 0.31  # the width over which a triplet fades from violated to met, in the same unit
+_LEAST_SCALE = 0.25  # of an anchor, as a share of the mean distance to its dissimilar rows
+_DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
+_PULL = 0.08  # the weight of drawing similar rows in, even where the margin is met
+_RESTRAINT = (0.07, 0.25)  # the least and the most weight of drawing M back toward its start
+_RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn their noise
+_FULL_STEP = 3.5  # eta nears this many times d / (active anchors) once these are many
+_OUTSIDE_RATE = 2.0  # how fast the part outside U changes its weight
 
 
-# ---- The rows of a cycle -------------------------------------------------------------
+def _fit_by_blocks(
+    X: _Array, draw: Callable[[], _Sample], init: Any, standardize: bool, plan: _Plan
+) -> _Array:
+    """The default fit: choose the columns' scale, then take block steps on fresh samples."""
+    frame, F = _start(X, init, standardize, plan)
+    if standardize and init is None:
+        frame = _Frame(_weigh_columns(draw, frame.scale, plan.alpha or _ALPHA, plan.n_jobs))
+    if len(X) < X.shape[1] and init is None:  # no step can leave the span of the rows
+        U = _span(frame.standardized(X))
+        frame, F = _Frame(frame.scale, U, dense=True), np.eye(U.shape[1])
+    return _block_cycles(((frame, draw()) for _ in range(plan.max_iter)), len(X), F, plan)
 
 
-class _Frame(NamedTuple):
-    """The coordinates that learning runs in: ``(x - origin) / scale``, then ``@ U``."""
+def _block_cycles(
+    samples: Iterable[tuple[_Frame, _Sample]],
+    n: float,
+    F: _Array,
+    plan: _Plan,
+    start_weight: int = 1,
+) -> Any:
+    """Algorithm 3's cycles with block steps, returning the mean of the cycles' metrics.
 
-    origin: _Array
-    scale: _Array
-    U: _Array | None = None
-
-    def standardized(self, X: Any) -> Any:
-        """Shift and scale rows; sparse ones are not shifted, which changes no distance."""
-        if sparse.issparse(X):
-            return X @ sparse.diags(1 / self.scale)
-        Z = _floats(X) - self.origin
-        Z /= self.scale
-        return Z
-
-    def metric(self, F: _Array, c: float) -> Any:
-        """Express the learned state in the caller's units."""
-        if self.U is None:
-            return F / np.outer(self.scale, self.scale)
-        return CompressedMetric(self.U, F / c, self.scale)
-
-    def inner(self, metric: Any) -> _Array:
-        """Undo `metric`, with c = 1."""
-        return metric * np.outer(self.scale, self.scale) if self.U is None else metric.F
-
-
-class _Sample:
-    """The rows that one cycle sees, sorted by class, and the anchors among them.
-
-    `pace` is the number of anchors that the learning rate is shared among.
+    The samples come from n rows. The metric is ``L L'`` on Z, plus `c` times the starting
+    distance outside U if there is a U. In the mean a cycle counts once for each anchor,
+    and the start `start_weight` times.
     """
-
-    def __init__(self, frame: _Frame, X: Any, labels: _Array, anchors: _Array, pace: int) -> None:
-        self.frame, self.labels, self.anchors, self.pace = frame, labels, anchors, pace
-        self.X = frame.standardized(X)
-        self.Z = self.X if frame.U is None else self.X @ frame.U
-        self.outside = None if frame.U is None else _Outside(self.X, self.Z)
-
-    def space(self, F: _Array, c: float, n_jobs: int | None) -> _Space:
-        """Return the rows under the whole metric, the part outside U included."""
-        if self.outside is None:
-            return _Space(self.Z, _root(F), self.labels, np.float32, n_jobs)
-        return _CompressedSpace(self.outside, _root(F), c, self.labels, n_jobs)
-
-
-def _measure(X: Any, standardize: bool) -> _Frame:
-    """Find the columns' means and scales in one pass over dense or sparse rows."""
-    n, d = X.shape
-    moments = _Moments(d)
-    if sparse.issparse(X):
-        mean, zeros = np.bincount(X.indices, X.data, d) / n, n - np.bincount(X.indices, None, d)
-        mean += (np.bincount(X.indices, X.data - mean[X.indices], d) - zeros * mean) / n  # refined
-        stored = np.bincount(X.indices, (X.data - mean[X.indices]) ** 2, d)
-        moments.merge(n, mean, stored + zeros * mean**2)
-    else:
-        moments.add(X)
-    return _Frame(moments.mean, moments.scale(standardize))
+    size = F.diagonal().mean()
+    L, c = _root(F / size), 1 / size
+    F_sum, c_sum = start_weight * F / size, start_weight * c
+    tau = _TotalDisorder(plan)
+    for cycle, (frame, sample) in enumerate(samples, 1):
+        X, Z = frame.coordinates(sample.X)
+        space = frame.space(X, Z, L, sample.labels, plan.n_jobs, c)
+        block, updates = _nearest_triplets(space, sample.anchors)
+        passes = cycle * len(sample.anchors) / n
+        restraint = np.clip(_RESTRAINT_PER_PASS * passes, *_RESTRAINT)
+        for _ in range(_STEPS):
+            block, turn, outside_growth = _block_step(block, L, plan.alpha or _ALPHA, restraint)
+            L = L @ turn
+            c = min(max(c * outside_growth, 1 / _MOST_OUTSIDE), _MOST_OUTSIDE)
+        _level_idle_columns(L, Z)
+        stretch = (np.vdot(block.E, block.E).item() + _TINY) / (np.vdot(Z, Z) + _TINY)
+        weight = len(block.anchors) / stretch  # the cycles are averaged at one mean distance
+        F_sum += weight * (L @ L.T)
+        c_sum += weight * c
+        stopped = plan.report(cycle, partial(frame.metric, F_sum / c_sum), updates)
+        if stopped or tau.has_converged(frame, sample, F_sum / c_sum):
+            break
+    return frame.metric(F_sum / c_sum)
 
 
-def _start(X: _Array, standardize: bool, init: Any) -> tuple[_Frame, _Array]:
-    """Choose the frame and the first F of a dense fit."""
-    frame = _measure(X, standardize)
-    if init is None:
-        return frame, np.eye(X.shape[1])
-    C, root = _check_metric(init, "init", X.shape[1])
-    if not C.any():
-        raise ValueError("init is all zero; it must measure some distance")
-    scale = np.where(C.diagonal() > 0, 1 / root, frame.scale)
-    return frame._replace(scale=scale), _clipped(C)
+def _level_idle_columns(L: _Array, Z: _Array) -> None:
+    """Hold constant columns at an ordinary weight, for they may yet begin to vary.
+
+    No step touches them, so they would come to outweigh the columns that steps shrink.
+    """
+    weights, idle = _squared_norms(L), ~Z.any(axis=0)
+    if not idle.all():
+        L[idle] *= np.sqrt(np.median(weights[~idle]) / weights[idle])[:, None]
 
 
-def _start_compressed(X: Any, basis: Any, init: Any) -> tuple[_Frame, _Array]:
-    """Choose the frame and the first F from a caller's basis or an earlier result."""
-    frame = _measure(X, standardize=False)
-    U = None if basis is None else _check_basis(basis, "basis", X.shape[1])
-    if init is None and U is not None:
-        return frame._replace(U=U), np.eye(U.shape[1])
-    if not isinstance(init, CompressedMetric):
-        raise TypeError(f"init must be a CompressedMetric here; got {type(init).__name__}")
-    start = _check_compressed(init, X.shape[1])
-    if U is not None and (U.shape != start.U.shape or not np.allclose(U, start.U, atol=1e-6)):
-        raise ValueError("basis differs from init.U; pass init alone, which holds its basis")
-    return _Frame(frame.origin, start.scale, start.U), _clipped(start.F)
+class _Block(NamedTuple):
+    """Every triplet of an anchor, one of its near similar rows and one of its near others."""
+
+    E: _Array  # (n, l) the rows under the current metric
+    anchors: _Array  # (a,)
+    near: _Array  # (a, 2, k) each anchor's similar and dissimilar rows; -1 where too few
+    outside: _Array  # (a, 2, k) the part of the distances to them that lies outside U
 
 
-def _samples(
-    X: Any, labels: _Array, frame: _Frame, rng: np.random.Generator, sampled: bool
-) -> Iterator[_Sample]:
-    """Yield each cycle's rows: all of them, or a sample whose size is bounded."""
-    classes = _Classes(labels)
-    if not sampled or len(labels) <= _ANCHORS:
-        anchors = _with_partner(labels[classes.order])
-        rows = classes.order
-        yield from repeat(_Sample(frame, X[rows], labels[rows], anchors, len(anchors)))
-    while True:
-        rows = classes.sample(_CANDIDATES, rng)
-        anchors = _pick_anchors(labels[rows], _with_partner(labels[rows]), _ANCHORS, rng)
-        sample = _Sample(frame, X[rows], labels[rows], anchors, max(len(anchors), 1))
-        yield from repeat(sample, 1 if frame.U is None else 4)  # distances outside U are dear
+def _nearest_triplets(space: _Space, anchors: _Array) -> tuple[_Block, int]:
+    """Find the anchors' neighbours; return their block, and how many of it miss the margin."""
+    anchors, near, D = _near_rows(space, anchors)
+    outside = np.zeros(D.shape)
+    if isinstance(space, _CompressedSpace):
+        outside = (D - _lengths(space.E, anchors, near)).clip(0)
+    return _Block(space.E, anchors, near, outside), _triplet_weights(D, near)[1]
+
+
+def _block_step(
+    block: _Block, L: _Array, alpha: float, restraint: float
+) -> tuple[_Block, _Array, float]:
+    """Equation (6) for a whole block: ``M^-1 += eta * sum(weight * (pp' - qq'))``.
+
+    In the coordinates E the metric is I, so the new one is ``(I + eta G)^-1``. Returns the
+    block under it, the matrix that turns L, and the factor on the part outside U.
+    """
+    E, anchors, near, outside = block
+    d = len(L)
+    inside = _lengths(E, anchors, near)  # p'Mp and q'Mq, but for what lies outside U
+    weights, _ = _triplet_weights(inside + outside, near)  # above 0 for a p, below 0 for a q
+    G = E.T @ _weighted_differences(E, anchors, near, weights)  # the sum, as one product
+
+    # Each anchor that misses its margin adds about 1 to this.
+    active = -np.vdot(weights[:, _DISSIMILAR], inside[:, _DISSIMILAR])
+    C = L.T @ L  # has the eigenvalues of F, which the next line draws together
+    G = G + restraint * active * (C / np.trace(C) - np.eye(d) / d)
+
+    eta = _FULL_STEP * d / (active + _FULL_STEP * d)
+    values, vectors = np.linalg.eigh(eta * G)
+    values = values.clip(-alpha, alpha / (1 - alpha))  # as in Theorem 1, M stays definite
+    turn = vectors / np.sqrt(1 + values)
+    turn *= np.sqrt(d / np.sum(turn * (C @ turn)))  # only ratios matter: keep tr F at d
+
+    growth = 1 + alpha * _outside_gain(np.abs(weights), inside, outside)
+    return _Block(E @ turn.astype(E.dtype), anchors, near, outside * growth), turn, growth
+
+
+def _outside_gain(weights: _Array, inside: _Array, outside: _Array) -> float:
+    """Tell, from -1 to 1, whether the part outside U deserves more weight.
+
+    It does if it makes up more of the dissimilar distances than of the similar ones. The
+    more it drowns the part inside, the more that counts.
+    """
+    inner, outer = (np.einsum("akn,akn->k", weights, part) for part in (inside, outside))
+    shares = outer / (inner + outer + _TINY)
+    odds = outer.sum() / (inner.sum() + _NEGLIGIBLE)
+    return np.clip(_OUTSIDE_RATE * odds**2 * (shares[_DISSIMILAR] - shares[_SIMILAR]), -1, 1)
+
+
+@_jit
+def _triplet_weights(D: _Array, near: _Array) -> tuple[_Array, int]:
+    """Return the slope of the block's loss in each distance, and count the missed margins.
+
+    Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft: near rows vote for an
+    anchor's class or against it, and `right` is the share that votes for it. The loss is
+    ``-log(right + _DOUBT)``, so an anchor counts for nothing once its margin is met, and
+    for little if it is hopeless.
+    """
+    weights = np.zeros(D.shape)
+    missed = 0
+    for a in range(len(D)):
+        P, Q = D[a, _SIMILAR], D[a, _DISSIMILAR]
+        ps, qs = _count_found(near[a, _SIMILAR]), _count_found(near[a, _DISSIMILAR])
+        mean_P, mean_Q = _mean(P, ps), _mean(Q, qs)
+        scale = max(min(mean_P, mean_Q), _LEAST_SCALE * mean_Q, _NEGLIGIBLE)
+        rho, width = _MARGIN * scale, _SOFTNESS * scale
+
+        pro, contra = weights[a, _SIMILAR], weights[a, _DISSIMILAR]
+        all_pro = all_contra = _TINY
+        for j in range(ps):
+            pro[j] = np.exp(-P[j] / width)
+            all_pro += pro[j]
+        for k in range(qs):
+            contra[k] = np.exp((rho - Q[k]) / width)
+            all_contra += contra[k]
+        right = all_pro / (all_pro + all_contra)
+        slope = right * (1 - right) / (right + _DOUBT)
+
+        for j in range(ps):
+            pro[j] *= (slope + _PULL * right) / all_pro / scale
+        for k in range(qs):
+            contra[k] *= -slope / all_contra / scale
+            for j in range(ps):
+                missed += Q[k] - P[j] < rho
+    return weights, missed
+
+
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor to each of its near rows; 0 for none."""
+    D = np.zeros(near.shape)
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            total = E.dtype.type(0)
+            for column in range(E.shape[1]):
+                total += (E[i, column] - E[j, column]) ** 2
+            D[a, kind, nth] = total
+    return D
+
+
+@_jit
+def _weighted_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
+    """Return the H for which E'H is the sum of ``weight * (e_i - e_j)(e_i - e_j)'``."""
+    H = np.zeros(E.shape, E.dtype)
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            weight = E.dtype.type(weights[a, kind, nth])
+            for column in range(E.shape[1]):
+                difference = weight * (E[i, column] - E[j, column])
+                H[i, column] += difference
+                H[j, column] -= difference
+    return H
+
+
+@_jit
+def _count_found(rows: _Array) -> int:
+    count = 0
+    for row in rows:
+        count += row >= 0
+    return count
+
+
+@_jit
+def _mean(values: _Array, count: int) -> float:
+    total = 0.0
+    for at in range(count):
+        total += values[at]
+    return total / count
+
+
+# ---- Regression targets
+
+_BINS = (3, 8)  # a cycle cuts the target into between this many classes
+
+
+def _places(target: _Array) -> _Array:
+    """Place each target between 0 and 1, by its rank among the rows and among the values.
+
+    The second rank gives room to rare values beside one that most rows share, such as 0.
+    """
+    values, value_of, counts = np.unique(target, return_inverse=True, return_counts=True)
+    among_rows = (np.cumsum(counts) - counts / 2) / len(target)
+    return ((among_rows + np.linspace(0, 1, len(values))) / 2)[value_of]
+
+
+def _random_bins(places: _Array, rng: np.random.Generator) -> _Array:
+    return (places * rng.uniform(*_BINS) + rng.random()).astype(np.int64)
+
+
+# ---- Given triplets
+
+_GIVEN_MARGIN = 0.3  # rho, as a share of the mean of a triplet's two distances
+_GIVEN_RATE = 3.5  # alpha is this times d / m, as a step moves one direction of d
+_FRESH_ALPHA = 0.1  # but no more than this,
+_RESUMED_ALPHA = 0.02  # or than this, lest a few new triplets undo what `init` has learned
+
+
+def _given_cycles(
+    frame: _Frame, Z: _Array, given: _Array, F: _Array, alpha: float, plan: _Plan
+) -> _Array:
+    """Run Algorithm 1 over the same triplets again and again, and average the passes."""
+    F_sum = np.zeros_like(F)
+    for cycle in range(1, plan.max_iter + 1):
+        triplets = plan.rng.permutation(given)
+        pp, qq = _triplet_lengths(Z @ _root(F), triplets)
+        rho = _GIVEN_MARGIN * (pp + qq) / 2
+        # Where p is longer than q, a wrong judgement could crush a direction at the full rate.
+        rates = alpha * qq / np.maximum(np.maximum(pp, qq), _TINY)
+        updates = _one_pass(F[None], Z, triplets, rho, rates)
+        F = F / F.diagonal().mean() + _RIDGE * np.eye(len(F))
+        F_sum += F
+        if plan.report(cycle, partial(frame.metric, F_sum), updates):
+            break
+    return frame.metric(F_sum)
+
+
+# ---- Streams
+
+_RESERVOIR = 3072  # earlier rows that a stream remembers
+_ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles
+_LEAST_BATCH = 256  # rows; smaller chunks are joined, once the stream is 16 times as long
+_RESUMED_WEIGHT = 2048  # `init` counts as this many anchors in the mean of the cycles
 
 
 def _stream_samples(
-    batches: Iterable[tuple[Any, _Array]],
-    frame: _Frame,
-    rescale: bool,
-    resumed: bool,
-    rng: np.random.Generator,
+    chunks: Iterable[tuple[Any, _Array]], rng: np.random.Generator
 ) -> Iterator[_Sample]:
-    """Yield each batch together with a reservoir that shares its room evenly among classes.
-
-    Every row draws a key once, and a class keeps the rows with its lowest keys.
-    """
-    moments, seen = _Moments(len(frame.scale)), 0
-    kept: list[tuple[Any, _Array]] = []
+    """Yield each cycle's rows, drawn from a batch and from a reservoir of earlier rows."""
+    reservoir: list[tuple[Any, _Array]] = []
     keys = np.empty(0)
-    learnable = False
-    for batch in batches:
-        seen += len(batch[1])
-        if rescale:
-            frame = _Frame(moments.add(batch[0]).mean, moments.scale(standardize=True))
-        X, y = _join([*kept, batch])
-        old, keys = len(keys), np.append(keys, rng.random(len(batch[1])))
-        codes = _encode(y)
-        order = np.lexsort((keys, codes))
-        labels = codes[order]
-        able = _with_partner(labels)
-        learnable |= len(able) > 0 and labels[-1] > 0
-        if y.dtype.kind == "f" and labels[-1] >= 20 and (y % 1).any():
-            _check_classes(y, len(y))  # refuses a regression target now, not at the end
-        # Old rows are anchors too, so that a chunk of one class does not take over.
-        new = _pick_anchors(labels, able[order[able] >= old], _ANCHORS // 2, rng)
-        replays = min(3 * len(new), _ANCHORS // 2)
-        again = _pick_anchors(labels, able[order[able] < old], replays, rng)
-        pace = _ANCHORS if resumed else min(seen, _ANCHORS)
-        yield _Sample(frame, X[order], labels, np.union1d(new, again), pace)
-        first = np.searchsorted(labels, labels)
-        layer = (np.arange(len(labels)) - first) // 2  # in twos, so that rows keep a partner
-        stay = order[np.lexsort((keys[order][first], layer))[:_RESERVOIR]]
-        kept, keys = [(X[stay], y[stay])], keys[stay]
+    learnable = warned = False
+    for batch in _batches(chunks):
+        X, y = _join([*reservoir, batch])
+        labels, names = _encode(y)
+        _refuse_regression_target(labels, names)
+        learnable |= 1 < len(names) < len(y)
+        warned = warned or (learnable and _warn_of_odd_labels(names))
+        classes = _Classes(labels)
+        for _ in range(0, len(batch[1]), _ROWS_PER_CYCLE):
+            yield classes.draw(X, rng)
+        keys = np.append(keys, rng.random(len(batch[1])))
+        kept = _evenly_by_class(labels, keys, _RESERVOIR)
+        reservoir, keys = [(X[kept], y[kept])], keys[kept]
     if not learnable:
         _check_classes(y, len(y))
 
 
-def _rebatch(chunks: Iterable[tuple[Any, _Array]]) -> Iterator[tuple[Any, _Array]]:
-    """Join chunks too small to pay for a cycle, and split those too large for one."""
+def _evenly_by_class(labels: _Array, keys: _Array, size: int) -> _Array:
+    """Choose `size` rows, evenly among the classes. A class keeps those with its lowest keys."""
+    order = np.lexsort((keys, labels))
+    first_of_class = np.searchsorted(labels[order], labels[order])
+    layer = (np.arange(len(order)) - first_of_class) // 2  # in twos, so that rows keep a partner
+    class_key = keys[order][first_of_class]  # decides among classes when they are too many
+    return order[np.lexsort((class_key, layer))[:size]]
+
+
+def _batches(chunks: Iterable[tuple[Any, _Array]]) -> Iterator[tuple[Any, _Array]]:
+    """Join chunks that are too small to pay for a cycle."""
     pending: list[tuple[Any, _Array]] = []
     seen = waiting = 0
     for X, y in chunks:
-        pieces = -(-len(y) // _CANDIDATES)
-        order = np.argsort(_encode(y), kind="stable") if pieces > 1 else np.arange(len(y))
-        runs = np.arange(0, len(y), 16 * pieces)[:, None] + np.arange(16)
-        for piece in range(pieces):  # runs of classmates mix the classes, and keep tiny ones whole
-            places = runs.ravel() + 16 * piece
-            rows = order[places[places < len(y)]]
-            pending.append((_floats(X[rows]), y[rows]))  # copies: a producer may reuse its buffer
-            waiting += len(rows)
-            if waiting >= min(seen // 16, 256):
-                yield _join(pending)
-                pending, seen, waiting = [], seen + waiting, 0
+        pending.append((X.astype(float), y.copy()))  # a producer may reuse its buffer
+        waiting += X.shape[0]
+        if waiting >= min(seen // 16, _LEAST_BATCH):
+            yield _join(pending)
+            pending, seen, waiting = [], seen + waiting, 0
     if pending:
         yield _join(pending)
 
 
-def _row_blocks(chunks: Iterable[Any], size: int) -> Iterator[Any]:
-    """Regroup chunks into float blocks of `size` to twice `size` rows, and a last one."""
-    pending: list[Any] = []
-    waiting = 0
-    for X in chunks:
-        for block in _blocks(X.shape[0], size):
-            pending.append(_floats(X[block]).copy())
-            waiting += pending[-1].shape[0]
-            if waiting >= size:
-                yield _stack(pending)
-                pending, waiting = [], 0
-    if pending:
-        yield _stack(pending)
-
-
 def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
     """Stack labelled parts; labels of differing kinds keep their own types."""
-    mixed = len({y.dtype.kind for _, y in parts}) > 1
-    labels = [y.astype(object) if mixed else y for _, y in parts]
+    labels = [y for _, y in parts]
+    if len({y.dtype.kind for y in labels}) > 1:
+        labels = [y.astype(object) for y in labels]
     return _stack([X for X, _ in parts]), np.concatenate(labels)
+
+
+# ======== 4. Plumbing ======================================================================
+
+# ---- The coordinates that learning runs in
+
+_MATRICES = 9  # of d x d that a fit holds at its peak
+_RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
+_NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular F has a root
+_MOST_OUTSIDE = 1e6  # the most by which the weights inside and outside U may differ
+_TINY = 1e-300  # added to a sum that may be zero, before dividing by it
+
+
+class _Frame(NamedTuple):
+    """Learning runs on ``Z = X / scale``, or on ``Z = X / scale @ U`` if there is a U."""
+
+    scale: _Array
+    U: _Array | None = None
+    dense: bool = False  # whether the caller wants a matrix even though there is a U
+
+    def standardized(self, rows: Any) -> Any:
+        return _standardized(rows, self.scale)
+
+    def coordinates(self, rows: Any) -> tuple[Any, _Array]:
+        """Return the standardized rows, and Z."""
+        X = self.standardized(rows)
+        return X, X if self.U is None else _centred(X @ self.U)
+
+    def space(
+        self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float = 1
+    ) -> _Space:
+        """Return those rows under the whole metric: ``L L'`` on Z, and the weight c outside U."""
+        if self.U is None:
+            return _Space(Z @ L, labels, n_jobs)
+        return _CompressedSpace(X, Z, L, labels, n_jobs, c)
+
+    def metric(self, F: _Array) -> Any:
+        """Express F in the caller's units."""
+        if self.U is None:
+            return _symmetric(F) / F.diagonal().mean() / np.outer(self.scale, self.scale)
+        metric = CompressedMetric(self.U, _symmetric(F), self.scale)
+        return np.asarray(metric) if self.dense else metric
+
+
+def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
+    """Return what each column is divided by before learning."""
+    if not standardize:
+        return np.ones(X.shape[1])
+    return _starting_scale(X, plan.rng) if plan.strategy == "nearest" else _z_scale(X)
+
+
+def _dense_frame(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Frame:
+    if init is None:
+        return _Frame(_scale(X, standardize, plan))
+    return _Frame(_resumed_scale(_floats(init), _scale(X, True, plan))[0])
+
+
+def _start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> tuple[_Frame, _Array]:
+    """Choose the frame and the first F of a dense fit."""
+    F = np.eye(X.shape[1])
+    if init is not None:
+        F = _power(_check_init(init, X.shape[1]), 1) + _RIDGE * F
+    return _dense_frame(X, init, standardize, plan), F
+
+
+def _start_compressed(d: int, basis: Any, init: Any) -> tuple[_Frame, _Array]:
+    """Choose the frame and the first F from a caller's basis or an earlier result."""
+    U = None if basis is None else _check_basis(basis, "basis", d)
+    if init is None and U is not None:
+        return _Frame(np.ones(d), U), np.eye(U.shape[1])
+    if not isinstance(init, CompressedMetric):
+        raise TypeError(f"init must be a CompressedMetric here; got {type(init).__name__}")
+    start = _check_compressed(init, d)
+    if U is not None and (U.shape != start.U.shape or not np.allclose(U, start.U, atol=_SLACK)):
+        raise ValueError("basis differs from init.U; pass init alone, which holds its basis")
+    return _Frame(start.scale, start.U), _power(start.F, 1) + _RIDGE * np.eye(len(start.F))
 
 
 def _stack(parts: list[Any]) -> Any:
@@ -962,208 +1300,305 @@ def _stack(parts: list[Any]) -> Any:
     return np.concatenate(parts)
 
 
-def _dense(A: Any) -> _Array:
-    return A.toarray() if sparse.issparse(A) else A
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _power(F: _Array, exponent: float) -> _Array:
+    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
+    values, vectors = np.linalg.eigh(F)
+    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
+
+
+def _root(F: _Array) -> _Array:
+    """Return L with ``L @ L.T == F``."""
+    return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
+
+
+def _is_between(M: _Array, top: float) -> bool:
+    """Tell whether 0 < M < top * I."""
+    try:
+        return bool(np.isfinite(np.linalg.cholesky([M, top * np.eye(len(M)) - M])).all())
+    except np.linalg.LinAlgError:
+        return False
+
+
+# ---- The starting scale, the same in both modules
+
+_SCALE_ROWS = 4096  # that the columns' scales are measured on
+_USUAL_SHARE = 0.95  # of a column's values, the nearest to its median, are taken to be sound
+_WILD = 10  # a value this many times as far out as those is left out of the scale
+_CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
+_CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
+_UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
+_NEGLIGIBLE = 1e-100
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed
+_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+
+
+def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
+    """Return how much two rows typically differ in each column, where they differ at all.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones.
+    """
+    n = X.shape[0]
+    sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
+    scale = _by_column(_typical_difference, sample)
+    unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
+    if unknown.any():
+        scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
+    return scale
+
+
+def _typical_difference(columns: _Array) -> _Array:
+    """Return the root of each column's variance over the chance that two rows differ in it."""
+    n, ordered = columns.shape[1], np.sort(columns)
+    is_new = np.diff(ordered, prepend=-np.inf) > 0
+    smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
+    chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
+
+    deviations = ordered - ordered[:, [n // 2]]
+    sizes = np.sort(np.abs(deviations))
+    suspects = np.ceil((1 - _USUAL_SHARE) * np.count_nonzero(sizes, axis=1)).astype(int)
+    usual = sizes[np.arange(len(sizes)), n - 1 - suspects]
+    sound = np.abs(deviations) <= _WILD * usual[:, None]  # not a code such as -9999
+    return np.sqrt(np.var(deviations, axis=1, where=sound) / (chance + _NEGLIGIBLE))
+
+
+def _z_scale(X: Any) -> _Array:
+    """Return the columns' standard deviations."""
+    return _by_column(lambda columns: np.std(columns - columns[:, :1], axis=1), X)
+
+
+def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
+    """Measure the spread of dense or sparse columns, a few at a time."""
+    transposed = X.T.tocsr() if sparse.issparse(X) else X.T
+    scale = np.empty(X.shape[1])
+    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // X.shape[0]):
+        columns = _floats(_dense(transposed[block]))
+        spread = spread_of(columns)
+        varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
+        scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
+    return scale
+
+
+def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+    """Give more weight to columns that clearly part the classes, and less to the others.
+
+    A useful column makes up more of the distance to an anchor's near dissimilar rows than
+    of that to its similar ones. A t-test over the anchors tells that from chance. With one
+    number a column to learn, it finds a few real columns among many, where a full matrix
+    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
+    """
+    for _ in range(_COLUMN_TESTS):
+        sample = draw()
+        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
+        anchors, near, D = _near_rows(space, sample.anchors)
+        if len(anchors):
+            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
+            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+            evidence = t - t.clip(-_CHANCE, _CHANCE)
+            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale
+
+
+@_jit
+def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
+    """For each anchor and column: its share of the dissimilar distances, less the similar."""
+    gain = np.zeros((len(anchors), E.shape[1]))
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
+            for column in range(E.shape[1]):
+                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
+    return gain
+
+
+def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
+    """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
+
+    A column that was constant when `init` was learned joins at an ordinary weight.
+    """
+    root = np.sqrt(np.abs(init.diagonal()))
+    weights = root * scale  # free of units
+    varying = weights[scale < _CONSTANT_SCALE]
+    heaviest = varying.max(initial=0)
+    unseen = weights <= _UNSEEN * heaviest
+    ordinary = np.median(varying[varying > _UNSEEN * heaviest]) if heaviest else 1.0
+    return 1 / np.where(unseen, ordinary / scale, root), unseen
+
+
+def _standardized(rows: Any, scale: _Array) -> Any:
+    """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
+    X = _divided(_centred(rows), scale)
+    X /= max(X.max(), -X.min()) or 1.0
+    return X
+
+
+def _centred(rows: Any) -> Any:
+    """Shift dense rows to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay
+    whole. Sparse rows are left where they are.
+    """
+    if sparse.issparse(rows):
+        return rows
+    few = np.sort(rows[:: len(rows) // 16 + 1], axis=0)
+    return np.subtract(rows, few[len(few) // 2], dtype=float, order="C")
+
+
+def _divided(rows: Any, scale: _Array) -> Any:
+    return rows @ sparse.diags(1 / scale) if sparse.issparse(rows) else rows / scale
+
+
+def _span(X: _Array) -> _Array:
+    """Return orthonormal columns that span a few wide rows."""
+    return np.linalg.qr((X[1:] - X[0]).T)[0]
+
+
+# ---- Neighbours, the same in both modules
+
+_SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
+_NEIGHBOURS = 9  # of each kind
+_NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
+_BLOCK_ENTRIES = 2**20  # of a temporary array
+
+
+class _Space:
+    """Rows E, sorted by class, whose Euclidean distances come a block at a time."""
+
+    def __init__(self, E: _Array, labels: _Array, n_jobs: int) -> None:
+        self.E, self.n_jobs = E, n_jobs
+        sizes = np.bincount(labels)
+        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
+        self.low = self.high - sizes[labels]
+
+    @property
+    def rounding(self) -> float:
+        """The error of a distance, as a share of the rows' squared norms."""
+        return (8 if self.E.dtype == np.float32 else 64) * float(np.finfo(self.E.dtype).eps)
+
+    def distances(self, rows: _Array) -> _Array:
+        return _pairwise(self.E[rows], self.E)
+
+    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
+        """Call ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
+
+        def work(block: slice) -> None:
+            rows = anchors[block]
+            D = self.distances(rows)
+            D[np.arange(len(rows)), rows] = 0
+            underflow = np.finfo(D.dtype).tiny / self.rounding
+            visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
+
+        blocks = _blocks(len(anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
+        if self.n_jobs == 1 or len(blocks) == 1:
+            for block in blocks:
+                work(block)
+        else:
+            with ThreadPoolExecutor(self.n_jobs) as pool:
+                list(pool.map(work, blocks))
+
+    def neighbours(self, anchors: _Array, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array]:
+        """Find each anchor's k nearest rows of both kinds, passing over its copies.
+
+        Returns the rows, (anchors, 2, k) and -1 where there are too few, and their
+        distances. `copies` then counts the dissimilar rows that were passed over.
+        """
+        near = np.full((len(anchors), 2, k), -1)
+        best = np.full(near.shape, np.inf, self.E.dtype)
+        low, high = self.low[anchors], self.high[anchors]
+        counts = []
+
+        def visit(b: slice, D: _Array, noise: _Array) -> None:
+            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+
+        self.scan(anchors, visit)
+        self.copies = sum(counts)
+        return near, np.where(near >= 0, best, 0).astype(float)
+
+
+@_jit
+def _find_nearest(
+    D: _Array,
+    low: _Array,
+    high: _Array,
+    noise: _Array,
+    near_copy: float,
+    near: _Array,
+    best: _Array,
+) -> int:
+    """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
+    copies = 0
+    for a in range(len(D)):
+        rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
+        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
+            copies += _keep_nearest(D[a], start, stop, float(noise[a]), rows, Q)
+        total = count = 0.0
+        for k in range(len(Q)):
+            if rows[k] >= 0:
+                total += Q[k]
+                count += 1
+        floor = noise[a] + near_copy * total / max(count, 1.0)
+        _keep_nearest(D[a], low[a], high[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+    return copies
+
+
+@_jit
+def _keep_nearest(
+    D: _Array, start: int, stop: int, floor: float, rows: _Array, best: _Array
+) -> int:
+    """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
+    last, passed_over = len(best) - 1, 0
+    worst = best[last]
+    for offset, distance in enumerate(D[start:stop]):
+        if distance >= worst:
+            continue
+        if distance <= floor:
+            passed_over += 1
+            continue
+        k = last
+        while k > 0 and best[k - 1] > distance:
+            best[k], rows[k] = best[k - 1], rows[k - 1]
+            k -= 1
+        best[k], rows[k] = distance, start + offset
+        worst = best[last]
+    return passed_over
+
+
+def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
+    """Return the anchors that have neighbours of both kinds, those rows, and their distances.
+
+    The search runs in float32, and `space.E` stays so, unless that takes many different rows
+    for copies, as it does in clusters far from the origin.
+    """
+    exact = space.E
+    for dtype in (np.float32, np.float64):
+        space.E = exact.astype(dtype, copy=False)
+        near, D = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        if space.copies <= len(anchors):
+            break
+    usable = (near[:, :, 0] >= 0).all(axis=1)
+    return anchors[usable], near[usable], D[usable]
+
+
+def _pairwise(A: Any, B: Any) -> _Array:
+    """Return the squared distances between dense or sparse rows: |a|^2 + |b|^2 - 2 a'b."""
+    aa, bb = _squared_norms(A), _squared_norms(B)
+    if sparse.issparse(A):
+        return aa[:, None] + bb - 2 * (A @ B.T).toarray()
+    # Two more columns put the whole sum into one product.
+    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
+    return left @ np.column_stack([B, np.ones_like(bb), bb]).T
 
 
 def _squared_norms(X: Any) -> _Array:
     if sparse.issparse(X):
         return np.asarray(X.multiply(X).sum(axis=1)).ravel()
     return np.einsum("ij,ij->i", X, X)
-
-
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
-def _clipped(F: _Array, power: float = 1.0) -> _Array:
-    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
-    values, vectors = np.linalg.eigh(F)
-    return _symmetric((vectors * values.clip(0) ** power) @ vectors.T)
-
-
-def _root(F: _Array) -> _Array:
-    """Return R with ``R @ R.T == F``, nudged so that a singular F has one too."""
-    return np.linalg.cholesky(F + 1e-12 * np.diag(F.diagonal() + 1e-100))
-
-
-# ---- Kernels -------------------------------------------------------------------------
-
-
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a kernel, and cache it on disk wherever that is safe.
-
-    Numba finds a cached kernel's module by name. So the name goes into the cache key,
-    and a module that is not a file in `sys.modules` is not cached.
-    """
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    options["fastmath"] = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
-    registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
-    if registered and os.path.isfile(function.__code__.co_filename):
-        function.__qualname__ = f"{__name__}.{function.__qualname__}"
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write
-            pass
-    return numba.njit(**options)(function)
-
-
-@_jit
-def _steps(
-    stack: _Array, Z: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
-) -> int:
-    """Algorithm 1, a triplet at a time."""
-    d = Z.shape[1]
-    p, q, W = np.empty(d), np.empty(d), np.empty((len(stack), 2, d))
-    applied = 0
-    for t in range(len(triplets)):
-        anchor, similar, dissimilar = triplets[t, 0], triplets[t, 1], triplets[t, 2]
-        for i in range(d):
-            p[i], q[i] = Z[anchor, i] - Z[similar, i], Z[anchor, i] - Z[dissimilar, i]
-        for s in range(len(stack)):
-            for i in range(d):
-                Mp = Mq = 0.0
-                for j in range(d):
-                    Mp += stack[s, i, j] * p[j]
-                    Mq += stack[s, i, j] * q[j]
-                W[s, 0, i], W[s, 1, i] = Mp, Mq
-        if _step(W, 0, p, q, rho[t], alpha[t], guard):
-            applied += 1
-            for s in range(len(stack)):
-                for i in range(d):
-                    u, v = W[s, 0, i], W[s, 1, i]
-                    for j in range(d):
-                        stack[s, i, j] += v * W[s, 1, j] - u * W[s, 0, j]  # equation (7)
-    return applied
-
-
-@_jit
-def _step(
-    W: _Array, at: int, p: _Array, q: _Array, rho: float, alpha: float, guard: _Array
-) -> bool:
-    """Decide on one triplet, and write equation (7) as ``M - uu' + vv'``.
-
-    Rows `at` and `at + 1` of W[0] hold Mp and Mq, and those of W[-1] hold Bp and Bq. If
-    the triplet is to be applied, they become each matrix's u and v.
-    """
-    qBq = _dot(q, W[len(W) - 1, at + 1])
-    if _dot(q, W[0, at + 1]) - _dot(p, W[0, at]) >= rho or not qBq > 1e-300:
-        return False
-    eta = alpha / qBq  # section III-C
-    for s in range(len(W)):
-        u, v = W[s, at], W[s, at + 1]
-        shrink = np.sqrt(eta / (1 + eta * _dot(p, u)))
-        uq = shrink * _dot(q, u)
-        for i in range(len(p)):
-            u[i] *= shrink  # gamma = M - uu'
-            v[i] -= uq * u[i]  # gamma q
-        grow = np.sqrt(eta / (1 - eta * _dot(q, v)))  # real, by Lemma 2
-        for i in range(len(p)):
-            v[i] *= grow  # the new M is gamma + vv'
-    return bool(_is_safe(guard, eta, p, q, W[len(W) - 1, at], W[len(W) - 1, at + 1]))
-
-
-@_jit
-def _is_safe(guard: _Array, eta: float, p: _Array, q: _Array, u: _Array, v: _Array) -> bool:
-    """Tell whether Theorem 1 will survive this step's rounding; if so, record the step.
-
-    `guard` holds the diagonals of B and of M^-1, and the peak of the latter. The trace
-    of B grows as M nears I. Rounding errors grow with the strain, the sum of B_ii times
-    that peak. A step that leaves either beyond its limit must lower it.
-    """
-    trace = strain = new_trace = new_strain = 0.0
-    for i in range(len(p)):
-        b = guard[0, i] - u[i] * u[i] + v[i] * v[i]
-        inverse = guard[1, i] + eta * (p[i] * p[i] - q[i] * q[i])  # equation (6)
-        trace += guard[0, i]
-        new_trace += b
-        strain += (guard[0, i] + 1e-100) * guard[2, i]  # the 1e-100 keeps M from underflow
-        new_strain += (abs(b) + 1e-100) * max(inverse, guard[2, i])
-    if not (new_trace <= max(trace, 1e10) and new_strain <= max(strain, 1e11)):
-        return False
-    for i in range(len(p)):
-        guard[0, i] += v[i] * v[i] - u[i] * u[i]
-        guard[1, i] += eta * (p[i] * p[i] - q[i] * q[i])
-        guard[2, i] = max(guard[1, i], guard[2, i])
-    return True
-
-
-@_jit
-def _delayed_steps(W: _Array, V: _Array, rho: _Array, alpha: _Array, guard: _Array) -> int:
-    """Do as `_steps`, but leave the matrices to the caller's matrix products.
-
-    W holds each matrix times each p and q, as of the block's start; a triplet corrects
-    its rows for the steps before it. The u and v of the applied steps end up first in W.
-    """
-    done = 0  # rows of W that hold a u or a v
-    for t in range(len(V)):
-        p, q = V[t, 0], V[t, 1]
-        for s in range(len(W)):
-            Mp, Mq = W[s, done], W[s, done + 1]
-            for i in range(len(p)):
-                Mp[i], Mq[i] = W[s, 2 * t, i], W[s, 2 * t + 1, i]
-            for r in range(0, done, 2):
-                u, v = W[s, r], W[s, r + 1]
-                up = uq = vp = vq = 0.0
-                for i in range(len(p)):
-                    up, uq = up + u[i] * p[i], uq + u[i] * q[i]
-                    vp, vq = vp + v[i] * p[i], vq + v[i] * q[i]
-                for i in range(len(p)):
-                    ui, vi = u[i], v[i]
-                    Mp[i] += vp * vi - up * ui
-                    Mq[i] += vq * vi - uq * ui
-        if _step(W, done, p, q, rho[t], alpha[t], guard):
-            done += 2
-    return done // 2
-
-
-@_jit
-def _count_disorder(D: _Array, own: _Array, low: int, n: int, counts: _Array) -> None:
-    """For each row of D, count the pairs of a sorted `own` distance and a smaller other one.
-
-    The row's class starts at column `low`. Distances fall into equal-width buckets. Most
-    buckets hold at most one distinct own distance, their edge, so a table tells how many
-    own distances exceed any other. In the rest, the mixed ones, it takes a bisection.
-    """
-    size = own.shape[1]
-    buckets, top = 4 * size, 4.0 * size
-    edge = np.zeros(buckets + 1)
-    above = np.empty(2 * buckets + 2, np.int32)  # before a bucket's edge, and from it on
-    ends = np.empty(buckets + 1, np.int32)  # where a mixed bucket ends in `own`; else 0
-    place = np.empty(n, np.uint32)
-    for a in range(len(D)):
-        row, mine = D[a], own[a]
-        per_unit = buckets / max(float(mine[size - 1]), 1e-290)
-        j, any_mixed = 0, False
-        for b in range(buckets + 1):
-            first = j
-            while j < size and (mine[j] * per_unit < b + 1 or b == buckets):
-                j += 1
-            mixed = j > first and mine[first] < mine[j - 1]
-            edge[b] = mine[min(first, size - 1)]
-            above[2 * b], above[2 * b + 1] = size - first, 0 if mixed else size - j
-            ends[b], any_mixed = j * mixed, any_mixed or mixed
-        for k in range(n):
-            scaled = row[k] * per_unit
-            scaled = scaled if scaled < top else top
-            place[k] = np.int32(scaled if scaled > 0.0 else 0.0)
-        total = np.int64(0)
-        for start, stop in ((0, low), (low + size, n)):
-            for k in range(np.uint64(start), np.uint64(stop)):
-                at = place[k]
-                total += above[np.uint64(at + at) + np.uint64(row[k] >= edge[at])]
-            for k in range(np.uint64(start), np.uint64(stop if any_mixed else start)):
-                at = place[k]
-                if ends[at] and row[k] >= edge[at]:  # the table gave 0
-                    i, j = size - above[at + at], ends[at]
-                    while i < j:
-                        middle = (i + j) // 2
-                        i, j = (middle + 1, j) if mine[middle] <= row[k] else (i, middle)
-                    total += size - i
-        counts[a] = total
-
-
-# ---- Neighbours and sampling, the same in both modules -------------------------------
 
 
 @_jit
@@ -1174,153 +1609,66 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-@_jit
-def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> int:
-    """Keep each anchor's nearest columns of D inside its class and outside it, ascending.
+# ---- Sampling, the same in both modules
 
-    spans[a] is (0, its class's first column, the one past its last, n). Distances up to
-    `floor` are the anchor and its copies, which are counted and passed over.
-    """
-    last, copies = rows.shape[2] - 1, 0
-    for a in range(len(D)):
-        for part in range(3):
-            index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
-            worst, end = best[last], spans[a, part + 1]
-            for start in range(spans[a, part], end, 128):
-                hit = np.int32(start + 128 > end)
-                for j in range(0 if hit else 128):  # vectorises, and most runs end here
-                    hit |= np.int32(D[a, np.uint64(start + j)] < worst)
-                for j in range(start, min(start + 128, end) if hit else 0):
-                    x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
-                    if x >= worst:
-                        continue
-                    if x <= floor[a]:
-                        copies += 1
-                    else:
-                        k = last
-                        while k > 0 and best[k - 1] > x:
-                            best[k], index[k] = best[k - 1], index[k - 1]
-                            k -= 1
-                        best[k], index[k] = x, j
-                        worst = best[last]
-    return copies
+_CANDIDATES = 2048  # rows of a sample, among which neighbours are sought
+_ANCHORS = 1024  # those of them whose neighbours are sought
+_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
+_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
+_PERCENTILE_ROWS = 1000
 
 
-class _Space:
-    """Rows ``E = Z @ root``, sorted by class, whose distances come a block at a time.
+class _Sample(NamedTuple):
+    """Rows sorted by class, and the anchors among them."""
 
-    A block is one matrix product, as ``|a - b|^2 = [a, 1, |a|^2] . [-2b, |b|^2, 1]``.
-    BLAS threads and ours slow each other down. So narrow products are cut into tiles
-    too small for BLAS to split, and run on our threads; wide ones are left to BLAS.
-    """
-
-    def __init__(
-        self, Z: _Array, root: _Array | None, labels: _Array, dtype: type, n_jobs: int | None
-    ) -> None:
-        n, d = Z.shape
-        self.n_jobs = n_jobs or (_cores() if d <= 64 else 1)
-        tiles = -(-n * (d + 2) // 4000) if d <= 64 else 1
-        padded = np.zeros((tiles, -(-n // tiles), d))
-        padded.reshape(-1, d)[:n] = Z
-        self.tiled = padded if root is None else padded @ root
-        self.E = self.tiled.reshape(padded.size // d, -1)[:n]
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
-        self.pack(dtype)
-
-    def pack(self, dtype: type) -> None:
-        """Lay out ``[-2b, |b|^2, 1]`` for every row b."""
-        E, norms = self.tiled, np.einsum("tij,tij->ti", self.tiled, self.tiled)
-        self.unit = 4.0 ** (np.frexp(norms.max())[1] // 2)  # keeps float32 in range, exactly
-        self.tiles: _Array = np.ones((*norms.shape, E.shape[2] + 2), dtype)
-        np.multiply(E, -2 / np.sqrt(self.unit), out=self.tiles[:, :, :-2], casting="same_kind")
-        self.tiles[:, :, -2] = norms / self.unit
-        self.rounding = (8 if dtype == np.float32 else 64) * float(np.finfo(dtype).eps)
-
-    def distances(self, rows: _Array) -> tuple[_Array, _Array]:
-        """Return D, with D[a, :n] in multiples of `unit`, and each row's rounding error."""
-        A = self.tiles.reshape(-1, self.tiles.shape[2])[rows]
-        A[:, :-2] *= -0.5
-        A[:, -2], A[:, -1] = 1, A[:, -2].copy()
-        D = np.empty((len(A), *self.tiles.shape[:2]), A.dtype)
-        np.matmul(A, self.tiles.transpose(0, 2, 1), out=D.transpose(1, 0, 2))
-        D = D.reshape(len(A), -1)
-        D[np.arange(len(A)), rows] = 0
-        return D, self.rounding * A[:, -1]
-
-    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
-        """Call ``visit(block, D, noise)`` with the `distances` of each block of anchors."""
-        n = len(self.E)
-        size = min(2**22 // n, 256) if len(self.tiles) == 1 else 128 if n < 2**13 else 32
-        blocks = _blocks(len(anchors), size)
-
-        def work(block: slice) -> None:
-            visit(block, *self.distances(anchors[block]))
-
-        if self.n_jobs == 1 or len(anchors) * n < 2**22:  # too little to pay for threads
-            for block in blocks:
-                work(block)
-        else:
-            with ThreadPoolExecutor(self.n_jobs) as pool:
-                list(pool.map(work, blocks))
-
-    def neighbours(self, anchors: _Array, k: int) -> tuple[_Array, _Array]:
-        """Find each anchor's k nearest rows in its class ([:, 0]) and outside it ([:, 1]).
-
-        Returns the rows, -1 where there are too few, and their distances.
-        """
-        low, high = self.low[anchors], self.high[anchors]
-        spans = np.column_stack([0 * low, low, high, np.full(len(low), len(self.E))])
-        rows = np.full((len(anchors), 2, k), -1)
-        distances = np.full(rows.shape, np.inf, self.tiles.dtype)
-        copies = []
-
-        def visit(block: slice, D: _Array, noise: _Array) -> None:
-            copies.append(_keep_nearest(D, spans[block], noise, rows[block], distances[block]))
-
-        self.scan(anchors, visit)
-        if sum(copies) > 2 * len(anchors) and self.tiles.dtype == np.float32:
-            self.pack(np.float64)  # far from the origin, float32 takes neighbours for copies
-            return self.neighbours(anchors, k)
-        return rows, distances.astype(float) * self.unit
+    X: Any
+    labels: _Array
+    anchors: _Array
 
 
 class _Classes:
     """Rows grouped by class, to be sampled again and again."""
 
     def __init__(self, labels: _Array) -> None:
-        self.order = np.argsort(labels, kind="stable")
+        self.labels = labels
+        narrow = labels.astype(np.min_scalar_type(labels.max(initial=0)))  # sorts by radix
+        self.order = np.argsort(narrow, kind="stable")
         sizes = np.bincount(labels)
         self.sizes = sizes[sizes > 0]
 
-    def sample(self, size: int, rng: np.random.Generator) -> _Array:
-        """Draw about `size` rows, sorted by class.
+    def whole(self, X: Any) -> _Sample:
+        """Return every row, and as anchors all that have a classmate."""
+        labels = self.labels[self.order]
+        return _Sample(X[self.order], labels, _with_partner(labels))
 
-        Classes get room in proportion, but a quarter of it is shared evenly, so a rare
-        one stays. Tiny classes come in fours or not at all, so rows keep a partner.
-        """
+    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
+        """Return a sample whose size does not grow with X."""
+        rows = self.sample(_CANDIDATES, rng)
+        labels = self.labels[rows]
+        able = _with_partner(labels)
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+
+    def sample(self, size: int, rng: np.random.Generator) -> _Array:
+        """Draw about `size` rows, sorted by class, giving classes room in proportion."""
         sizes, n = self.sizes, len(self.order)
         if n <= size:
             return self.order
         sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-        due = np.maximum(sizes * size / n, size / 4 / sharers)
-        quota = np.minimum(sizes, np.maximum(due, 4)).astype(np.int64)
-        quota *= rng.random(len(sizes)) * quota < due
-        of = np.repeat(np.arange(len(sizes)), quota)  # the class of each draw
-        nth = np.arange(len(of)) - (np.cumsum(quota) - quota)[of]
-        low, high = (nth + [[0], [1]]) * sizes[of] // quota[of]  # one draw from each stretch
-        return self.order[(np.cumsum(sizes) - sizes)[of] + rng.integers(low, high)]
+        due = np.maximum(size * sizes / n, size * _EVEN_SHARE / sharers)
+        quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
+        quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
+
+        # Cut each class into as many stretches as its quota, and draw a row from each.
+        class_of = np.repeat(np.arange(len(sizes)), quota)
+        stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
+        low = stretch * sizes[class_of] // quota[class_of]
+        high = (stretch + 1) * sizes[class_of] // quota[class_of]
+        return self.order[(np.cumsum(sizes) - sizes)[class_of] + rng.integers(low, high)]
 
 
 def _with_partner(labels: _Array) -> _Array:
     """Return the rows that are not alone in their class."""
     return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _pick_anchors(labels: _Array, rows: _Array, size: int, rng: np.random.Generator) -> _Array:
-    """Draw about `size` of the ascending `rows`, sparing rare classes."""
-    return rows[_Classes(labels[rows]).sample(size, rng)]
 
 
 def _random_partners(
@@ -1333,40 +1681,14 @@ def _random_partners(
 
 
 def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among 1,000 of them."""
-    E = E[rng.permutation(len(E))[:1000]]
-    E = E - E[0]
-    norms = np.einsum("ij,ij->i", E, E)
-    D = norms[:, None] + norms - 2 * E @ E.T
-    return np.percentile(D[np.triu_indices(len(E), 1)].clip(0), levels)
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    return np.percentile(_pairwise(E, E)[np.triu_indices(len(E), 1)].clip(0), levels)
 
 
-class _Moments:
-    """The columns' running mean and spread."""
+# ---- Small helpers, the same in both modules
 
-    def __init__(self, d: int) -> None:
-        self.count, self.mean, self.scatter = 0, np.zeros(d), np.zeros(d)
-
-    def add(self, X: _Array) -> _Moments:
-        """Take in dense rows, a block at a time so that X is never copied whole."""
-        for block in _blocks(len(X), 2**16 // X.shape[1]):
-            part = _floats(X[block])
-            shifted = part - part[0]  # a constant column is now exactly zero
-            offset = np.einsum("ij->j", shifted) / len(part)
-            scatter = np.einsum("ij,ij->j", shifted, shifted) - len(part) * offset**2
-            self.merge(len(part), part[0] + offset, scatter.clip(0))
-        return self
-
-    def merge(self, count: int, mean: _Array, scatter: _Array) -> None:
-        gap, share = mean - self.mean, count / (self.count + count)
-        self.scatter = self.scatter + scatter + gap**2 * self.count * share
-        self.mean, self.count = self.mean + gap * share, self.count + count
-
-    def scale(self, standardize: bool) -> _Array:
-        """Return ones, or standard deviations; a constant column gets its own size, or 1."""
-        spread, size = np.sqrt(self.scatter / self.count), np.abs(self.mean)
-        scale = np.where(spread > 1e-13 * size, spread, size)
-        return np.where(bool(standardize) & (scale > 1e-140), scale, 1.0)
+_Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
 def _blocks(n: int, size: int) -> list[slice]:
@@ -1378,77 +1700,49 @@ def _floats(X: Any) -> Any:
     return X if sparse.issparse(X) else np.ascontiguousarray(X, dtype=float)
 
 
+def _dense(A: Any) -> _Array:
+    return A.toarray() if sparse.issparse(A) else A
+
+
 def _factor(M: Any, d: int) -> _Array:
     """Return `components` of a metric that must suit d columns."""
     _check_metric(M, "M", d, definite=False)
     return components(M)
 
 
-def _cores() -> int:
-    """Count the cores that this process may use, heeding the usual thread variables."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [os.environ.get(f"{name}_NUM_THREADS", "") for name in ("OMP", "NUMBA")]
-    return max(1, min([cores or 1, *(int(limit) for limit in limits if limit.isdigit())]))
-
-
-def _reporter(verbose: bool, callback: _Callback) -> Callable[[_Progress], bool]:
+def _reporter(verbose: bool, callback: _Callback) -> _Report:
     """Return a function that reports a round, and tells whether the caller wants to stop."""
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function or None; got {callback!r}")
     began = time.perf_counter()
 
-    def report(progress: _Progress) -> bool:
+    def report(iteration: int, metric: Callable[[], Any], figure: Any) -> bool:
         if verbose:
-            news = f"{progress._fields[2]} {progress[2]:.6g}, {time.perf_counter() - began:.2f} s"
-            print(f"{__name__} round {progress.iteration}: {news}", file=sys.stderr)
-        answer = None if callback is None else callback(progress)
+            news = f"{_Progress._fields[2]} {figure:.6g}, {time.perf_counter() - began:.2f} s"
+            print(f"{__name__} round {iteration}: {news}", file=sys.stderr)
+        if callback is None:
+            return False  # and the metric, which may be large, is never built
+        answer = callback(_Progress(iteration, metric(), figure))
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
     return report
 
 
-# ---- Neighbours under a compressed metric --------------------------------------------
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called this module."""
+    frame, level = sys._getframe(), 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
-class _Outside:
-    """Distances outside U. Learning never changes them, so up to 64 MiB are remembered."""
+# ---- Input checks, the same in both modules
 
-    def __init__(self, X: Any, Z: _Array) -> None:
-        self.X, self.Z, self.columns = X, Z, X.T.tocsr() if sparse.issparse(X) else X.T
-        self.norms = _squared_norms(X)
-        self.rest, self.unit = self.norms - _squared_norms(Z), self.norms.max() or 1.0
-        self.known: dict[bytes, _Array] = {}
-
-    def distances(self, rows: _Array) -> _Array:
-        """Return those from `rows` to all, in multiples of `unit`."""
-        if (key := rows.tobytes()) in self.known:
-            return self.known[key]
-        D = _dense(self.X[rows] @ self.columns)
-        D -= self.Z[rows] @ self.Z.T
-        D = (self.rest[rows, None] + self.rest - 2 * D) / self.unit
-        D[1e-12 * self.norms[rows, None] / self.unit > D] = 0  # only rounding is left there
-        D = D.astype(np.float32)
-        if len(self.known) * D.size < 2**24:
-            self.known[key] = D
-        return D
-
-
-class _CompressedSpace(_Space):
-    """Distances under F inside U, plus c times the Euclidean distance outside it."""
-
-    def __init__(
-        self, outside: _Outside, root: _Array, c: float, labels: _Array, n_jobs: int | None
-    ) -> None:
-        super().__init__(outside.Z, root, labels, np.float32, n_jobs or 1)
-        self.outside, self.weight = outside, np.float32(min(c * outside.unit / self.unit, 1e30))
-
-    def distances(self, rows: _Array) -> tuple[_Array, _Array]:
-        D, noise = super().distances(rows)
-        D[:, : len(self.E)] += self.weight * self.outside.distances(rows)
-        return D, noise
-
-
-# ---- Input checks, the same in both modules ------------------------------------------
+_MOST_VALUE = 1e140  # sums of squares stay finite below this
+_MOST_COLUMNS = 12_000
+_MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
+_ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
 
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
@@ -1456,7 +1750,7 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     if sparse.issparse(value):
         raise TypeError(
             f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
-            "use ldmlt.fit_compressed and ldmlt.transform(..., reduced=True)"
+            "use ldmlt.fit_compressed, then ldmlt.distances or transform(..., reduced=True)"
         )
     dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
     if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
@@ -1469,40 +1763,61 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
         hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
         hint = hint if (ndim, array.ndim) == (2, 1) else ""
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
-    if np.ma.is_masked(value) and isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
-    if array.dtype == object:
+    if array.dtype.kind in "OSTU":
         array = _unbox(array, name)
     if array.dtype.kind not in "biuf":
-        kind = {"c": "complex", "U": "text", "S": "text"}.get(array.dtype.kind, "other")
-        seen = f"{kind} values ({array.dtype}) such as {array.ravel()[:3].tolist()}"
+        seen = f"{array.dtype} values such as {array.ravel()[:3].tolist()}"
         raise TypeError(f"{name} must hold real numbers; got {seen}")
     if array.dtype.kind == "f" and array.size:
-        for block in _blocks(len(array), 2**16 * len(array) // array.size):
+        for block in _blocks(len(array), _BLOCK_ENTRIES // 16 * len(array) // array.size):
             part = array[block]
-            if not -1e140 < float(part.min()) <= float(part.max()) < 1e140:
-                place = np.argwhere(~(np.abs(part.astype(float)) < 1e140))[0]
+            if not -_MOST_VALUE < float(part.min()) <= float(part.max()) < _MOST_VALUE:
+                place = np.argwhere(~(np.abs(part.astype(float)) < _MOST_VALUE))[0]
                 place[0] += block.start
                 raise _not_finite(name, place.tolist(), array[tuple(place)])
     return array
 
 
 def _unbox(array: _Array, name: str) -> _Array:
-    """Convert Python objects, as a table of mixed columns gives, to floats."""
-    odd = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, numbers.Real)}
-    for place, item in np.ndenumerate(array) if odd - {np.bool_} else ():
+    """Convert Python objects to floats, or name the cell that is to blame.
+
+    One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
+    number is named only if no cell is worse.
+    """
+    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
+        return array.astype(float)
+    culprit = None
+    for place, item in np.ndenumerate(array.astype(object)):
         if _is_missing(item):
             raise _not_finite(name, list(place), item)
         if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
-            seen = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
-            raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
+            readable = isinstance(_spelling(item), Decimal)
+            if culprit is None or not readable:
+                culprit = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
+            if not readable:
+                break
+    if culprit:
+        raise TypeError(f"{name} must hold real numbers, not text or other values; {culprit}")
     return array.astype(float)
+
+
+def _spelling(item: Any) -> str | Decimal:
+    """Return what a value says, whatever its type, case and spacing."""
+    text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    try:
+        number = Decimal(text)
+    except ArithmeticError:
+        return text
+    return number if number.is_finite() else text
 
 
 def _not_finite(name: str, place: list[int], value: Any) -> ValueError:
     where = f"row {place[0]}, column {place[1]}" if len(place) == 2 else f"row {place[0]}"
     return ValueError(
-        f"{name} must be finite (no NaN, no infinity, below 1e140), "
+        f"{name} must be finite (no NaN, no infinity, below {_MOST_VALUE:g}), "
         f"but {name}{place} is {value} ({where})"
     )
 
@@ -1523,10 +1838,12 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
 
 
 def _check_width(d: int) -> None:
-    if d > _MAX_COLUMNS:
+    if d > _MOST_COLUMNS:
+        each = 8 * d * d / 2**30
         raise ValueError(
-            f"{d:,} columns need {8 * d * d / 2**30:,.1f} GiB for each dense matrix, and the "
-            f"limit is {_MAX_COLUMNS:,} columns: use ldmlt.fit_compressed"
+            f"a dense fit on {d:,} columns needs about {_MATRICES * each:,.0f} GiB ({_MATRICES} "
+            f"matrices of {each:,.1f} GiB), and the limit is {_MOST_COLUMNS:,} columns: "
+            "use ldmlt.fit_compressed"
         )
 
 
@@ -1539,10 +1856,11 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         labels = labels[:, 0]
     if labels.shape != (n,):
         raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
+    missing = np.zeros(n, bool)
     if labels.dtype.kind in "OT":
         missing = np.fromiter(map(_is_missing, labels), bool, n)
-    else:
-        missing = ~np.isfinite(labels) if labels.dtype.kind in "fcmM" else np.zeros(n, bool)
+    elif labels.dtype.kind in "fcmM":
+        missing = ~np.isfinite(labels)
     if isinstance(y, np.ma.MaskedArray):
         missing |= np.ma.getmaskarray(y).ravel()
     for row in np.flatnonzero(missing)[:1]:
@@ -1550,37 +1868,78 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     return labels
 
 
-def _encode(labels: _Array) -> _Array:
-    """Number classes in order of appearance, so that their names cannot matter."""
-    if labels.dtype == object:
+def _encode(y: _Array) -> tuple[_Array, _Array]:
+    """Number classes in order of appearance, so that their names cannot matter; return both."""
+    if y.dtype == object:
         codes: dict[Any, int] = {}
-        return np.array([codes.setdefault(label, len(codes)) for label in labels], np.int64)
-    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+        labels = np.array([codes.setdefault(label, len(codes)) for label in y], np.int64)
+        return labels, np.fromiter(codes, object)
+    _, first, inverse = np.unique(y, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse], y[np.sort(first)]
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from."""
-    labels = _check_labels(y, n)
-    codes = _encode(labels)
-    sizes = np.bincount(codes)
-    if len(sizes) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {labels[:1].tolist()[0]!r}")
-    alone = np.count_nonzero(sizes == 1)
-    if alone == n or (labels.dtype.kind == "f" and 2 * alone > n and (labels % 1).any()):
-        raise ValueError(
-            f"y must hold classes, but {alone} of {n} rows are each their own class, as with "
-            f"a regression target or an id; it starts {labels[:3].tolist()}"
-        )
-    return codes
+    labels, names = _encode(_check_labels(y, n))
+    if len(names) < 2:
+        raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
+    if len(names) == n:
+        raise _not_classes(n, n, names)
+    _refuse_regression_target(labels, names)
+    _warn_of_odd_labels(names)
+    return labels
+
+
+def _refuse_regression_target(labels: _Array, names: _Array) -> None:
+    """Refuse fractional labels of which most occur only once."""
+    alone = int(np.sum(np.bincount(labels) == 1))
+    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES
+    if names.dtype.kind == "f" and (names % 1).any() and many and 2 * alone > len(labels):
+        raise _not_classes(alone, len(labels), names)
+
+
+def _not_classes(alone: int, n: int, names: _Array) -> ValueError:
+    return ValueError(
+        f"y must hold classes, but {alone} of {n} rows are each their own class, as with an id "
+        f"or a regression target (use ldmlt.fit_regression); it starts {names[:3].tolist()}"
+    )
+
+
+def _warn_of_odd_labels(names: _Array) -> bool:
+    """Warn, once, of class names that may be a mistake; tell whether there were any."""
+    if names.dtype.kind in "biu":
+        return False
+    doubt, fractional = "", False
+    spelled: dict[Any, Any] = {}
+    for name in names.tolist():
+        spelling = _spelling(name)
+        if spelling in spelled:
+            first = spelled[spelling]
+            doubt = f"both {first!r} ({type(first).__name__}) and {name!r} ({type(name).__name__})"
+            doubt += ", which count as two classes; if they are one, spell them alike"
+        elif spelling in ("", "nan"):
+            doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
+        spelled[spelling] = name
+        fractional |= isinstance(spelling, Decimal) and spelling != spelling.to_integral_value()
+    if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
+        doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
+        doubt += "for a regression target use ldmlt.fit_regression"
+    if doubt:
+        _warn(f"y holds {doubt}", UserWarning)
+    return bool(doubt)
 
 
 def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     """Return (m, width) row numbers below n."""
-    empty = isinstance(value, list | tuple) and not value
-    rows = _check_array(np.empty((0, width)) if empty else value, name, 2)
+    if isinstance(value, list | tuple) and not value:
+        return np.empty((0, width), np.int64)
+    wanted = f"{name} must be (m, {width}) row indices of X, not the rows themselves"
+    try:
+        rows = _check_array(value, name, 2)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{wanted}: {error}") from None
     if rows.shape[1] != width or rows.dtype == bool:
-        raise ValueError(f"{name} must be (m, {width}) row indices; got {rows.dtype} {rows.shape}")
+        raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     for place in np.argwhere((rows < 0) | (rows >= n) | (rows % 1 != 0))[:1]:
         seen = f"{name}{place.tolist()} is {rows[tuple(place)]}"
         raise ValueError(f"{name} must hold whole row indices from 0 to {n - 1}; {seen}")
@@ -1599,19 +1958,27 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
-    if np.abs(C - C.T).max() > 1e-6:
-        i, j = np.argwhere(np.abs(C - C.T) > 1e-6)[0]
+    if np.abs(C - C.T).max() > _SLACK:
+        i, j = np.argwhere(np.abs(C - C.T) > _SLACK)[0]
         fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
+    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -_SLACK * np.sqrt(d):
         fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
     else:
         return (C + C.T) / 2, root
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
     sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
-    real = sizes > 1e-11 * sizes.max()
+    real = sizes > _ROUNDING_ROW * sizes.max()
     if sizes[~real].any():
         return _check_metric(matrix * np.outer(real, real), name, d, definite)
     raise ValueError(f"{name} must be {fault}")
+
+
+def _check_init(init: Any, d: int) -> _Array:
+    """Return a starting metric, scaled to a unit diagonal."""
+    C, _ = _check_metric(init, "init", d)
+    if not C.any():
+        raise ValueError("init is all zero; it must measure some distance")
+    return C
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
@@ -1619,20 +1986,16 @@ def _check_basis(basis: Any, name: str, d: int) -> _Array:
     U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
     if len(U) != d or not 1 <= U.shape[1] <= d:
         raise ValueError(f"{name} must have shape ({d}, l) with l from 1 to {d}; got {U.shape}")
-    if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 1e-5:
+    if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 10 * _SLACK:
         raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
     return U
 
 
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not low < float(value) < high
-    ):
-        raise ValueError(
-            f"{name} must be a number in the open range ({low}, {high}); got {value!r}"
-        )
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low < float(value) < high:
+        allowed = f"a number in the open range ({low}, {high})"
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
     return float(value)
 
 
@@ -1652,13 +2015,20 @@ def _check_tol(tol: Any) -> None:
         raise ValueError(f"tol must be at least 0; got {tol!r}")
 
 
-def _check_jobs(n_jobs: Any) -> int | None:
-    """Return a thread count, or None to choose one; -1 is every core, -2 all but one."""
+def _check_jobs(n_jobs: Any) -> int:
+    """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
     if n_jobs is None:
-        return None
+        return 1
     if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
         raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
     return int(n_jobs if n_jobs > 0 else max(_cores() + 1 + n_jobs, 1))
+
+
+def _cores() -> int:
+    """Count the cores that this process may use, heeding the usual thread variables."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    return max(min(cores, int(limit)), 1) if limit.isdigit() else cores
 
 
 def _check_seed(random_state: Any) -> np.random.Generator:
@@ -1671,7 +2041,21 @@ def _check_seed(random_state: Any) -> np.random.Generator:
         raise ValueError(f"random_state must be {allowed}; got {random_state!r}") from None
 
 
-# ---- Input checks of this module alone -----------------------------------------------
+# ---- What this module alone needs of the search and the checks
+
+
+class _CompressedSpace(_Space):
+    """Rows whose distance is that of ``E = Z L`` inside U, plus c times the Euclidean outside."""
+
+    def __init__(self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float) -> None:
+        super().__init__(Z @ L, labels, n_jobs)
+        self.X, self.Z, self.c = X, Z, c
+
+    def distances(self, rows: _Array) -> _Array:
+        outside = _pairwise(self.X[rows], self.X) - _pairwise(self.Z[rows], self.Z)
+        D = super().distances(rows)
+        D += self.c * outside.clip(0)
+        return D
 
 
 class _Plan(NamedTuple):
@@ -1681,36 +2065,56 @@ class _Plan(NamedTuple):
     alpha: float | None
     max_iter: int
     tol: float | None
-    n_jobs: int | None
+    n_jobs: int
     rng: np.random.Generator
+    report: _Report
 
 
 def _check_plan(
-    strategy: str, alpha: Any, max_iter: int, tol: float | None, n_jobs: Any, random_state: _Seed
+    strategy: str,
+    alpha: float | None,
+    max_iter: int | None,
+    tol: float | None,
+    n_jobs: int | None,
+    random_state: _Seed,
+    verbose: bool,
+    callback: _Callback,
 ) -> _Plan:
     _check_choice(strategy, "strategy", ("nearest", "dynamic", "static", "random"))
+    if alpha is not None:
+        alpha = _check_number(alpha, "alpha", 0, 1)
+    if max_iter is None:
+        max_iter = _CYCLES if strategy == "nearest" else _PAPER_CYCLES
     _check_count(max_iter, "max_iter")
     if tol is not None:
         _check_tol(tol)
-    rate = None if alpha is None else _check_number(alpha, "alpha", 0, 1)
-    return _Plan(strategy, rate, max_iter, tol, _check_jobs(n_jobs), _check_seed(random_state))
+    rng, report = _check_seed(random_state), _reporter(verbose, callback)
+    return _Plan(strategy, alpha, max_iter, tol, _check_jobs(n_jobs), rng, report)
 
 
-def _check_wide_rows(X: Any, least: int = 1) -> Any:
+def _check_target(y: Any, n: int) -> _Array:
+    """Return a regression target."""
+    target = _check_array(_check_labels(y, n), "y", 1)
+    if target.min() == target.max():
+        raise ValueError(f"y needs at least 2 different values; all are {target[0]}")
+    return target
+
+
+def _check_wide_rows(X: Any, name: str = "X", least: int = 1) -> Any:
     """Return a dense table of samples, or a sparse one as a float CSR matrix of our own."""
     if hasattr(getattr(X, "sparse", None), "to_coo") and all(t.fill_value == 0 for t in X.dtypes):
         X = X.sparse.to_coo()  # a sparse DataFrame
     if not sparse.issparse(X):
-        return _check_rows(X, least=least)
+        return _check_rows(X, name, least)
     if X.ndim != 2 or X.shape[0] < least or X.shape[1] == 0:
-        raise ValueError(f"X must be 2-D and not empty; its shape is {X.shape}")
+        raise ValueError(f"{name} must be 2-D and not empty; its shape is {X.shape}")
     if X.dtype.kind not in "biuf":
-        raise TypeError(f"X must hold real numbers; got {X.dtype}")
+        raise TypeError(f"{name} must hold real numbers; got {X.dtype}")
     data = sparse.csr_matrix(X.astype(float), copy=True)
     data.sum_duplicates()
-    for at in np.flatnonzero(~(np.abs(data.data) < 1e140))[:1]:
+    for at in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
         row = int(np.searchsorted(data.indptr, at, side="right")) - 1
-        raise _not_finite("X", [row, int(data.indices[at])], data.data[at])
+        raise _not_finite(name, [row, int(data.indices[at])], data.data[at])
     return data
 
 
@@ -1736,6 +2140,25 @@ def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
     return CompressedMetric(U, np.array(metric.F, dtype=float), scale)
 
 
+def _columns(given: Any, checked: Any) -> list[Any]:
+    """Return the names of a table's columns, or a None for each column of an array."""
+    return list(
+        getattr(given, "column_names", getattr(given, "columns", [None] * checked.shape[1]))
+    )
+
+
+def _check_same_columns(first: list[Any], second: list[Any], one: str, other: str) -> None:
+    """Refuse two tables whose columns differ, since they are read by position."""
+    if len(first) != len(second):
+        raise ValueError(f"{other} has {len(second)} columns, but {one} has {len(first)}")
+    if first != second and first[0] is not None and second[0] is not None:
+        at = next(at for at, name in enumerate(first) if name != second[at])
+        raise ValueError(
+            f"column {at} is {second[at]!r} in {other}, but {first[at]!r} in {one}: "
+            "give both the same columns in the same order"
+        )
+
+
 def _check_chunks(
     chunks: Any, allow_sparse: bool, labelled: bool = True
 ) -> Iterator[tuple[Any, _Array]]:
@@ -1744,22 +2167,24 @@ def _check_chunks(
     if not isinstance(chunks, Iterable) or getattr(chunks, "ndim", None) == 2:
         seen = f"got {type(chunks).__name__} (put a single chunk in a list)"
         raise TypeError(f"chunks must be an iterable of {wanted}; {seen}")
-    width = None
+    check = _check_wide_rows if allow_sparse else _check_rows
+    earlier: list[Any] = []
     for number, chunk in enumerate(chunks):
         if labelled and not (isinstance(chunk, tuple | list) and len(chunk) == 2):
             raise TypeError(f"chunks must yield {wanted}; chunk {number} is {type(chunk).__name__}")
         try:
-            X = chunk[0] if labelled else chunk
-            X = _check_wide_rows(X, least=0) if allow_sparse else _check_rows(X, least=0)
+            rows = chunk[0] if labelled else chunk
+            X = check(rows, least=0)
             y = _check_labels(chunk[1], X.shape[0]) if labelled else np.empty(0)
             if not allow_sparse:
                 _check_width(X.shape[1])
-            if width not in (None, X.shape[1]):
-                raise ValueError(f"X has {X.shape[1]} columns, and earlier chunks had {width}")
+            columns = _columns(rows, X)
+            _check_same_columns(earlier or columns, columns, "an earlier chunk", "X")
         except (TypeError, ValueError) as error:
             raise type(error)(f"chunk {number}: {error}") from None
         if X.shape[0]:
-            width = X.shape[1]
+            if not earlier or earlier[0] is None:
+                earlier = columns
             yield X, y
-    if width is None:
+    if not earlier:
         raise ValueError("chunks is empty: it gave no rows (a generator can be read only once)")

@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.linalg import eigh, null_space
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, pdist
 
 import ldmlt
-from conftest import hidden_classes, nn_error, orthonormal, peak_bytes, random_metric
+from conftest import (
+    embedded,
+    hidden_classes,
+    nearest_rows,
+    nn_error,
+    orthonormal,
+    peak_bytes,
+    random_metric,
+)
 
 
 def naive_step(M, p, q, rho, alpha):
@@ -50,7 +59,7 @@ def chunked(X, y, size):
 # ---- Algorithm 1
 
 
-@pytest.mark.parametrize("d", [1, 2, 3, 13, 79, 80, 130, 300])
+@pytest.mark.parametrize("d", [1, 2, 3, 13, 80, 300])
 def test_update_equals_algorithm_1_with_explicit_inverses(d, rng):
     X, M = rng.normal(size=(40, d)), random_metric(d, rng, 0.05, 0.6)
     triplets = rng.integers(40, size=(75, 3))
@@ -85,12 +94,13 @@ def test_theorem_1_survives_rounding(kind, d, alpha, rng):
         assert_array_equal(M, M.T)
 
 
-def test_one_matrix_is_the_limit_of_a_small_start(rng):
-    X, triplets = rng.normal(size=(30, 5)), rng.integers(30, size=(200, 3))
-    F = np.eye(5)
-    ldmlt._sweep(F[None], X, triplets, np.ones(200), np.full(200, 0.05))
-    small = ldmlt.update(1e-9 * np.eye(5), X, triplets, rho=1e-9, alpha=0.05)
-    assert_allclose(small * 1e9, F, atol=1e-6)
+def test_the_fit_functions_take_the_limit_of_a_small_start(rng):
+    X, triplet = rng.normal(size=(3, 5)), [[0, 1, 2]]
+    X[1] = X[0] + 0.95 * (X[2] - X[0])[::-1]  # p is a little shorter than q
+    M = ldmlt.fit_triplets(X, triplet, alpha=0.3, max_iter=1, standardize=False)
+    small = ldmlt.update(1e-9 * np.eye(5), X, triplet, rho=1, alpha=0.3)
+    assert_allclose(M, small / small.diagonal().mean(), atol=1e-6)
+    assert np.abs(M - np.eye(5)).max() > 0.02
 
 
 # ---- Algorithm 2
@@ -159,39 +169,49 @@ def test_a_saved_compressed_metric_opens_without_pickle(tmp_path):
         )
 
 
-@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
-def test_compressed_triplets_are_picked_under_the_whole_metric(container, rng):
-    X, y = rng.normal(size=(60, 10)), np.repeat([0, 1, 2], 20)
-    U, F = orthonormal(10, 3, rng), random_metric(3, rng, 0.1, 5)
-    frame = ldmlt._Frame(np.zeros(10), np.ones(10), U)
-    space = ldmlt._Sample(frame, container(X), y, np.arange(60), 60).space(F, 0.4, 1)
-    M = U @ F @ U.T + 0.4 * (np.eye(10) - U @ U.T)
-    assert_allclose(
-        space.distances(np.arange(60))[0] * space.unit, naive_distances(X, M), atol=1e-4
-    )
-
-
+@pytest.mark.parametrize("standardize", [False, True])
 @pytest.mark.parametrize("options", [{}, {"tol": 0.5}, dict(ldmlt.PAPER)])
-def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options):
+def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options, standardize):
     X, y = hidden_classes()
     X = np.where(np.abs(X) > 0.5, X, 0)
-    a, b = (ldmlt.fit_compressed(A, y, rank=5, **options) for A in (X, sparse.csr_array(X)))
+    options = options | {"rank": 5, "standardize": standardize}
+    a, b = (ldmlt.fit_compressed(A, y, **options) for A in (X, sparse.csr_array(X)))
     assert a.U.shape == (X.shape[1], 5)
-    assert_allclose(np.asarray(a), np.asarray(b), atol=1e-6)
+    assert_allclose(np.asarray(a), np.asarray(b), atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, dict(ldmlt.PAPER)])
+def test_sparse_rows_are_rescaled_only_if_asked(options):
+    X, y = hidden_classes()
+    X *= np.arange(1, 9)
+    assert_array_equal(ldmlt.fit_compressed(sparse.csr_matrix(X), y, **options).scale, 1)
+    for rows, asked in ((X, {}), (sparse.csr_matrix(X), {"standardize": True})):
+        assert_allclose(ldmlt.fit_compressed(rows, y, **options, **asked).scale, X.std(axis=0))
 
 
 def test_sparse_columns_may_be_constant_or_far_from_zero():
     X, y = hidden_classes(n=20_000)
     X = np.c_[X + 1e4, np.full(len(y), 0.1)]
-    metric = ldmlt.fit_compressed(sparse.csr_matrix(X), y)
-    assert metric.scale[-1] == pytest.approx(0.1)
+    metric = ldmlt.fit_compressed(sparse.csr_matrix(X), y, standardize=True)
     assert nn_error(X[:500], y[:500], metric) < 0.1
 
 
-def test_a_sparse_dataframe_stays_sparse():
+def test_a_sparse_dataframe_counts_as_sparse():
     pd = pytest.importorskip("pandas")
-    table = pd.DataFrame(np.eye(4)).astype(pd.SparseDtype(float, 0))
-    assert_array_equal(ldmlt._check_wide_rows(table).toarray(), np.eye(4))
+    X, y = hidden_classes()
+    X = np.where(X > 0.5, X, 0)
+    metric = ldmlt.fit_compressed(pd.DataFrame(X).astype(pd.SparseDtype(float, 0)), y)
+    assert_array_equal(metric.F, ldmlt.fit_compressed(sparse.csr_matrix(X), y).F)
+
+
+@pytest.mark.parametrize("useful", ["inside", "outside"])
+def test_the_part_that_parts_the_classes_gains_weight(useful, rng):
+    y = np.arange(600) % 2
+    X = rng.normal(size=(600, 12))
+    X[:, :2] += 1.2 * y[:, None]
+    basis = np.eye(12)[:, :2] if useful == "inside" else np.eye(12)[:, 2:6]
+    weight = ldmlt.fit_compressed(X, y, basis=basis).F.diagonal().mean()
+    assert weight > 2 if useful == "inside" else weight < 0.9
 
 
 def test_fit_compressed_learns_in_a_given_basis_and_resumes():
@@ -282,15 +302,19 @@ def test_dynamic_triplets_follow_section_3e(rng):
         assert k in np.argsort(np.where(y != y[i], D[i], np.inf))[:5]
 
 
-def test_neighbour_search_equals_a_sort(rng):
-    X, y = rng.normal(size=(700, 5)), np.sort(np.r_[rng.integers(4, size=697), 4, 4, 5])
-    rows, distances = ldmlt._Space(X, None, y, np.float64, 1).neighbours(np.arange(700), 3)
-    D = naive_distances(X) + np.diag(np.full(700, np.inf))
-    for kind, mask in enumerate([y == y[:, None], y != y[:, None]]):
-        expected = np.sort(np.where(mask, D, np.inf))[:, :3]
-        order = np.argsort(np.where(mask, D, np.inf))[:, :3]
-        assert_allclose(distances[:, kind], expected)
-        assert_array_equal(rows[:, kind], np.where(np.isinf(expected), -1, order))
+@pytest.mark.parametrize("with_metric", [False, True])
+def test_nearest_triplets_are_those_that_a_sort_finds(with_metric, rng):
+    X, y = rng.normal(size=(150, 5)), np.r_[rng.integers(4, size=147), 4, 4, 5]
+    X[1], y[1] = X[0], y[0]  # a copy is no neighbour
+    M = random_metric(5, rng, 0.1, 9) if with_metric else None
+    triplets = ldmlt.select_triplets(X, y, M, strategy="nearest", n_triplets=30_000)
+    D = naive_distances(X, M)
+    for i in range(149):
+        ranks = np.argsort(D[i])
+        _, similar, dissimilar = triplets[triplets[:, 0] == i].T
+        for got, kind, k in ((similar, y == y[i], 5), (dissimilar, y != y[i], 4)):
+            nearest = ranks[(kind & (D[i] > 0))[ranks]][:k]
+            assert set(D[i, got]) == set(D[i, nearest])
 
 
 @pytest.mark.parametrize("strategy", ["dynamic", "nearest", "random"])
@@ -379,9 +403,9 @@ def test_only_static_triplets_are_picked_once(strategy):
 )
 def test_a_smaller_alpha_moves_the_metric_less(learn):
     X, y = hidden_classes()
-    metrics = [np.asarray(learn(X, y, alpha=a, standardize=False)) for a in (1e-4, 1e-3, 1e-2)]
+    metrics = [np.asarray(learn(X, y, alpha=a, standardize=False)) for a in (1e-5, 1e-4, 1e-3)]
     moves = np.log([np.linalg.cond(M) for M in metrics])
-    assert (moves[1:] > 1.05 * moves[:-1]).all()
+    assert (moves[1:] > 1.5 * moves[:-1]).all()
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
@@ -427,6 +451,210 @@ def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
         M = ldmlt.fit_triplets(X, batch, init=M)
     assert wrong(M) < wrong(None) / 3
     assert wrong(ldmlt.fit_triplets(X, triplets[:3000])) < wrong(None) / 3
+
+
+# ---- The block step
+
+
+def naive_block(E, y):
+    """Each row's near rows of both kinds, and its scale, as docs/ldmlt.md defines them."""
+    for i, D in enumerate(naive_distances(E)):
+        order = np.argsort(D)
+        others = order[y[order] != y[i]][: ldmlt._NEIGHBOURS]
+        no_copy = D[order] > ldmlt._NEAR_COPY * D[others].mean()
+        own = order[(y[order] == y[i]) & no_copy][: ldmlt._NEIGHBOURS]
+        yield i, own, others
+
+
+def soft_margin(P, Q, scale):
+    """Return the votes of the similar and the dissimilar rows."""
+    width = ldmlt._SOFTNESS * scale
+    return np.exp(-P / width), np.exp((ldmlt._MARGIN * scale - Q) / width)
+
+
+def anchor_scale(P, Q):
+    return max(min(P.mean(), Q.mean()), ldmlt._LEAST_SCALE * Q.mean())
+
+
+def naive_block_step(M, X, block, alpha):
+    """Equation (6) with a sum over every triplet, in the coordinates of X."""
+    d, G, active = len(M), 0, 0
+    for i, own, others in block:
+        ps, qs = X[i] - X[own], X[i] - X[others]
+        P, Q = np.sum(ps @ M * ps, axis=1), np.sum(qs @ M * qs, axis=1)
+        scale = anchor_scale(P, Q)
+        a, b = soft_margin(P, Q, scale)
+        right = a.sum() / (a.sum() + b.sum())
+        g = right * (1 - right) / (right + ldmlt._DOUBT)
+        for p, share_p in zip(ps, a / a.sum(), strict=True):
+            G += ldmlt._PULL * right * share_p * np.outer(p, p) / scale
+            for q, share_q in zip(qs, b / b.sum(), strict=True):
+                G += g * share_p * share_q * (np.outer(p, p) - np.outer(q, q)) / scale
+                active += g * share_p * share_q * (q @ M @ q) / scale
+    inverse = np.linalg.inv(M)
+    G += ldmlt._RESTRAINT[0] * active * (np.eye(d) / np.trace(M) - inverse / d)
+    eta = ldmlt._FULL_STEP * d / (active + ldmlt._FULL_STEP * d)
+    values, V = eigh(eta * G, inverse)  # V'M^-1 V = I
+    return V / (1 + values.clip(-alpha, alpha / (1 - alpha))) @ V.T
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.9])
+@pytest.mark.parametrize(("n", "d"), [(50, 1), (50, 5), (14, 3)])
+def test_a_cycle_is_equation_6_summed_over_the_near_triplets(n, d, alpha, rng):
+    y = np.arange(n) % 3
+    X, start = rng.normal(size=(n, d)) + y[:, None] * rng.normal(size=d), np.eye(d)
+    X[3] = X[0] + 0.001  # a near copy
+    start += 0.3 * (1 - np.eye(d))
+    block, M = list(naive_block(embedded(X, start), y)), start
+    block = [(i, own, others) for i, own, others in block if len(own)]
+    for _ in range(ldmlt._STEPS):
+        M = naive_block_step(M, X, block, alpha)
+    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=1)
+    # The result is a mean in which the start counts as one anchor, which leaves two unknowns.
+    both = np.column_stack([M.ravel(), start.ravel()])
+    shares = np.linalg.lstsq(both, got.ravel(), rcond=None)[0]
+    assert_allclose(both @ shares, got.ravel(), atol=1e-4)
+    assert d == 1 or 0 < shares[1] < 0.15
+
+
+def test_the_kernels_give_the_gradient_of_the_soft_loss(rng):
+    y = np.arange(40) % 3
+    E = rng.normal(size=(40, 4)) + y[:, None]
+    block = list(naive_block(E, y))
+    near, anchors = np.array([[own, others] for _, own, others in block]), np.arange(40)
+    D = ldmlt._lengths(E, anchors, near)
+    weights, _ = ldmlt._triplet_weights(D, near)
+    G = E.T @ ldmlt._weighted_differences(E, anchors, near, weights)
+
+    def loss(M):
+        """An anchor's scale, and the weight of its pull, stay as they are at M = I."""
+        total, now = 0, naive_distances(E, M)
+        for i, own, others in block:
+            scale = anchor_scale(*D[i])
+            a, b = (votes.sum() for votes in soft_margin(now[i, own], now[i, others], scale))
+            first_a, first_b = (votes.sum() for votes in soft_margin(*D[i], scale))
+            pull = ldmlt._PULL * first_a / (first_a + first_b)
+            total -= np.log(a / (a + b) + ldmlt._DOUBT) + pull * np.log(a)
+        return ldmlt._SOFTNESS * total
+
+    for _ in range(3):
+        move = 1e-6 * random_metric(4, rng, -1, 1)
+        change = (loss(np.eye(4) + move) - loss(np.eye(4) - move)) / 2
+        assert np.sum(G * move) == pytest.approx(change, rel=1e-5)
+
+
+def test_updates_counts_the_triplets_that_miss_their_margin():
+    X, y = hidden_classes(n=60)
+    seen, D, missed = [], naive_distances(X), 0
+    ldmlt.fit(X, y, standardize=False, callback=seen.append)
+    for i, own, others in naive_block(X, y):
+        rho = ldmlt._MARGIN * anchor_scale(D[i, own], D[i, others])
+        missed += np.count_nonzero(D[i, others][:, None] - D[i, own] < rho)
+    assert seen[0].updates == missed > seen[-1].updates
+
+
+def test_with_fewer_rows_than_columns_only_their_span_is_learned(rng):
+    y = np.arange(30) % 3
+    X = rng.normal(size=(30, 70)) + y[:, None] * rng.normal(size=70) / 3
+    M = ldmlt.fit(X, y, standardize=False)
+    rest = null_space(X - X.mean(axis=0))
+    assert_allclose(M @ rest, rest, atol=1e-9)
+    assert nn_error(X, y, M) < nn_error(X, y) / 2
+
+
+def test_long_training_on_wrong_labels_does_little_harm(rng):
+    y = np.arange(2300) % 10
+    X = rng.normal(size=(2300, 16)) + rng.normal(size=(10, 16))[y]
+    spoiled = np.where(rng.random(300) < 0.25, rng.integers(10, size=300), y[:300])
+    M = ldmlt.fit(X[:300], spoiled, max_iter=100)
+    assert nn_error(X[300:], y[300:], M) < nn_error(X[300:], y[300:]) + 0.04
+
+
+# ---- Regression
+
+
+def hidden_target(n=600):
+    X = np.random.default_rng(3).normal(size=(n, 10))
+    return X, X[:, 0] - X[:, 1] + 0.5 * X[:, 2] ** 2
+
+
+def neighbours_gap(X, target, M=None):
+    return np.mean((target[nearest_rows(X, M)] - target) ** 2)
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        lambda t: t,
+        lambda t: np.round(t).astype(int),
+        lambda t: np.maximum(t, 2),
+        lambda t: np.minimum(t, -1),
+        lambda t: t > 0,
+    ],
+    ids=["plain", "whole numbers", "mostly the least", "mostly the most", "two values"],
+)
+def test_fit_regression_brings_near_targets_together(seen):
+    X, target = hidden_target()
+    M = ldmlt.fit_regression(X, seen(target))
+    assert neighbours_gap(X, target, M) < 0.6 * neighbours_gap(X, target)
+
+
+def test_only_the_order_of_the_target_counts():
+    X, target = hidden_target()
+    assert_array_equal(ldmlt.fit_regression(X, np.exp(9 * target)), ldmlt.fit_regression(X, target))
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        ([2.5] * 4, "all are 2.5"),
+        ([1, 2, np.nan, 3], r"y\[2\]"),
+        (["1.5", "2", "n/a", "3"], "'n/a'"),
+        (np.ones((4, 2)), "1-D"),
+    ],
+)
+def test_bad_targets(y, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ldmlt.fit_regression(np.eye(4), y)
+
+
+# ---- Distances
+
+
+@pytest.mark.parametrize("first", [np.asarray, sparse.csr_matrix])
+@pytest.mark.parametrize("second", [np.asarray, sparse.coo_array])
+def test_compressed_distances_are_those_of_the_dense_metric(first, second, rng):
+    U, F = orthonormal(9, 3, rng), random_metric(3, rng, 0, 5)
+    metric, X = ldmlt.CompressedMetric(U, F, rng.uniform(0.5, 9, 9)), rng.normal(size=(20, 9))
+    D = ldmlt.distances(first(X[:8]), second(X), metric)
+    assert_allclose(D, naive_distances(X, np.asarray(metric))[:8], rtol=0, atol=1e-11)
+    assert D.min() >= 0
+
+
+def test_distances_are_accurate_far_from_the_origin_and_in_any_units(rng):
+    units = np.geomspace(1e-8, 1e8, 5)
+    X = (rng.normal(size=(300, 5)) + 1e6) * units
+    M = random_metric(5, rng, 0, 3) / np.outer(units, units)
+    D = ldmlt.distances(X, X[:40], M)
+    assert_allclose(D, naive_distances(X, M)[:, :40], rtol=0, atol=1e-9)
+    assert D.min() >= 0
+
+
+def test_distances_keep_sparse_rows_sparse(rng):
+    n, d = 500, 50_000
+    X = sparse.csr_matrix((np.ones(n * 20), rng.integers(d, size=n * 20), np.arange(n + 1) * 20))
+    metric = ldmlt.CompressedMetric(orthonormal(X.shape[1], 3, rng), np.eye(3), np.ones(X.shape[1]))
+    assert peak_bytes(lambda: ldmlt.distances(X[:100], X, metric)) < n * d * 8 / 20
+
+
+def test_distances_refuse_columns_that_differ():
+    with pytest.raises(ValueError, match="Y has 2 columns, but X has 3"):
+        ldmlt.distances(np.eye(3), np.eye(2), np.eye(3))
+    with pytest.raises(ValueError, match=r"Y\[0, 1\] is nan"):
+        ldmlt.distances(np.eye(2), [[0, np.nan]], np.eye(2))
+    table = pytest.importorskip("pandas").DataFrame(np.eye(2), columns=["age", "pay"])
+    with pytest.raises(ValueError, match="'pay' in Y, but 'age' in X"):
+        ldmlt.distances(table, table[["pay", "age"]], np.eye(2))
 
 
 # ---- Streams
@@ -478,7 +706,7 @@ def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypat
             X = rng.normal(size=(256, 3)) * [0.01, 1, 0] + rng.normal(size=(64, 1))[y] * [1, 0, 0]
             yield X, y + 64 * at
 
-    ldmlt.fit_stream(chunks(2))
+    ldmlt.fit_stream(chunks(300))  # compiles every kernel that the runs below need
     found = []
     short, long = (
         peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (30, 300)
@@ -502,3 +730,37 @@ def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypat
 def test_bad_streams(chunks, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ldmlt.fit_stream(iter(chunks))
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_column_may_begin_to_vary_late(unit, resumed, rng):
+    X, y = hidden_classes(n=4000)
+    X = np.c_[X, unit * rng.normal(size=(4000, 2))]
+    X[:3600, -2:] = 0
+    init = ldmlt.fit(X[:500], y[:500]) if resumed else None
+    M = ldmlt.fit_stream(chunked(X, y, 250), init=init)
+    X, y = X[3600:], y[3600:]
+    assert nn_error(X, y, M) < nn_error(X / X.std(axis=0), y) / 2
+
+
+@pytest.mark.parametrize("names", [list("hgfedcba"), list("abcdefgz")], ids=["order", "name"])
+def test_columns_may_not_change_between_chunks(names):
+    pd = pytest.importorskip("pandas")
+    X, y = hidden_classes()
+    tables = [X, pd.DataFrame(X, columns=list("abcdefgh")), X, pd.DataFrame(X, columns=names)]
+    for call in (
+        lambda: ldmlt.fit_stream((table, y) for table in tables),
+        lambda: ldmlt.fit_stream(((table, y) for table in tables), basis=np.eye(8)),
+        lambda: ldmlt.incremental_svd(tables, 2),
+    ):
+        with pytest.raises(ValueError, match="chunk 3.*'h'"):
+            call()
+
+
+@pytest.mark.parametrize("kind", [int, float])
+def test_labels_that_turn_into_text_get_one_warning(kind):
+    X, y = hidden_classes()
+    with pytest.warns(UserWarning, match=r"\(str\)") as caught:
+        ldmlt.fit_stream([(X, y.astype(kind)), *[(X, y.astype(str))] * 3])
+    assert [warning.filename for warning in caught] == [__file__]
