@@ -14,8 +14,23 @@ SciPy and Numba.
     M = smml.fit(X, y)          # (a - b) @ M @ (a - b) is the squared distance
     E = smml.transform(X, M)    # the same distances, now Euclidean
 
-Reading route: `fit`; `cayley` (1); `solve` and `_Problem` (3, 7); `_online`,
-`_kkt_step` (4) and `_rotate` (5, 6); `_batch`. What follows the kernels is plumbing.
+The problem. A pair with the difference z asks for z'Mz <= b if it is similar, and for
+z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semidefinite.
+
+    (1)  U_new = (I + tau/2 A)^-1 (I - tau/2 A) U      a step that keeps U'U = I: `cayley`
+    (2)  min |M - M0|^2, with every pair met           convex, but it may have no solution
+    (3)  min |w - w0|^2 + gamma |xi - b|^2             each pair meets a slack xi: `_Problem`
+    (4)  one pair's step on w and xi                   `_kkt_step`
+    (5)  one pair's step on U                          `_rotate`
+    (6)  that step on a block of U's rows              `_rotate`
+    (7)  min sum(max(0, r)) + alpha |w - w0|^2         the hinge problem: `_Problem`
+
+The file has four parts. The default `fit` is `_fit_nearest` on `_batch`, both in part 3.
+
+    1. The friendly functions.
+    2. The paper: sections 2 to 4.
+    3. Beyond the paper: the batch solver, and the default pairs.
+    4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
     Z      (m, d) the pairs' differences     M      U diag(w) U', the metric
@@ -38,10 +53,12 @@ import numbers
 import os
 import sys
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 import numba
@@ -57,20 +74,10 @@ _Seed = int | np.random.Generator | None
 _Callback = Callable[["_Progress"], object] | None
 _Regularizer = Callable[[_Array], tuple[float, _Array]]
 
-#: ``fit(X, y, **PAPER)`` is the setting of sections 3.3 and 4.
+#: ``fit(X, y, **PAPER)`` is the setting of sections 3.3 and 4, except that it starts from
+#: z-scores (``standardize=False`` undoes that), uses no blocks (pass `block_size`), and always
+#: draws 900 pairs, where table 1 has 630 for wine.
 PAPER: dict[str, Any] = {"solver": "online", "strategy": "random"}
-
-# The defaults' constants, chosen together on the fourteen benchmark sets.
-_CANDIDATES = 4096  # rows among which `fit` looks for neighbours
-_ANCHORS = 2048  # rows that it builds pairs for
-_NEIGHBOURS = 3  # pairs of each kind for an anchor
-_PICKS = 5  # times that it picks pairs
-_ROUNDS = 2  # rounds of the solver between picks
-_GAP = 0.4  # targets lie this share below and above an anchor's own scale
-
-_PAPER_PAIRS = 900  # table 1
-_THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
-_MAX_COLUMNS = 12_000  # a d x d matrix then takes over 1 GiB
 
 
 class _Progress(NamedTuple):
@@ -81,7 +88,25 @@ class _Progress(NamedTuple):
     objective: float  # on the current pairs
 
 
-# ---- Friendly functions --------------------------------------------------------------
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a kernel, and cache it on disk wherever that is safe.
+
+    Numba finds a cached kernel's module by name. So the name goes into the cache key,
+    and a module that is not a file in `sys.modules` is not cached.
+    """
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+    options["fastmath"] = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
+    registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
+    if registered and os.path.isfile(function.__code__.co_filename):
+        function.__qualname__ = f"{__name__}.{function.__qualname__}"
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # nowhere to write
+            pass
+    return numba.njit(**options)(function)
+
+
+# ======== 1. The friendly functions ========================================================
 
 
 def fit(
@@ -93,7 +118,7 @@ def fit(
     loss: str = "squared_hinge",
     regularizer: str | _Regularizer = "frobenius",
     strategy: str = "nearest",
-    gamma: float = 1000.0,
+    gamma: float | None = None,
     max_iter: int = 5000,
     tol: float | None = None,
     init: ArrayLike | None = None,
@@ -117,23 +142,24 @@ def fit(
     solver, loss, regularizer, max_iter, block_size
         As in `solve`.
     tol : float, optional
-        As in `solve`. The pairs are only a sample, so it is loose: 0.1 with "nearest",
+        As in `solve`. The pairs are only a sample, so it is loose: 1 with "nearest",
         and 0.01 with "random".
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. "random"
         is section 4: 900 random pairs, the 1st and 99th percentile of all distances as
         targets, and a random start.
-    gamma : float
+    gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
-        distances are divided by a typical one, and gamma is multiplied by d / pairs.
+        distances are divided by a typical one, and gamma is multiplied by d / pairs. By
+        default it grows with the rows for each column, and is 1,000 with "random".
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
         Directions that it ignores stay ignored; results of "logdet" ignore none.
     standardize : bool
-        Take the z-scored distance as M0, which makes the result free of the columns'
-        units, rather than the Euclidean one.
+        Take as M0 a rescaling of the columns, which makes the result free of their
+        units, rather than the Euclidean distance.
     n_jobs : int, optional
         Threads for the neighbour search and for blocks; -1 is every core. It never
         changes the result.
@@ -152,15 +178,18 @@ def fit(
     """
     data = _check_rows(X)
     _check_width(data.shape[1])
-    labels = _check_classes(y, len(data))
+    classes = _Classes(_check_classes(y, len(data)))
     _check_choice(strategy, "strategy", ("nearest", "random"))
-    method = _check_method(solver, loss, regularizer, gamma, block_size)
-    if tol is None:
-        tol = 0.1 if strategy == "nearest" else 0.01
-    plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
-    frame = _Frame(data, standardize, init)
-    pick = _nearest_rounds if strategy == "nearest" else _paper_rounds
-    return _drive(pick(data, labels, frame, method, plan), frame.metric, plan, verbose, callback)
+    if strategy == "nearest":
+        learn, usual_tol = _fit_nearest, _NEAREST_TOL
+        usual_gamma = _NEAREST_GAMMA * np.sqrt(min(len(data), _ANCHORS) / data.shape[1])
+    else:
+        learn, usual_tol, usual_gamma = _fit_random, _PAPER_TOL, _PAPER_GAMMA
+    gamma = usual_gamma if gamma is None else gamma
+    tol = usual_tol if tol is None else tol
+    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
+    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
+    return learn(data, classes, init, standardize, method, plan)
 
 
 def fit_pairs(
@@ -173,7 +202,7 @@ def fit_pairs(
     solver: str = "batch",
     loss: str = "squared_hinge",
     regularizer: str | _Regularizer = "frobenius",
-    gamma: float = 100.0,
+    gamma: float | None = None,
     max_iter: int = 5000,
     tol: float = 1e-3,
     init: ArrayLike | None = None,
@@ -189,13 +218,16 @@ def fit_pairs(
     Parameters
     ----------
     pairs : (m, 2) array_like
-        Rows of X.
+        Row indices of X.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (s, d), optional
         The squared distances under M that similar pairs should stay below and
         dissimilar ones above. By default they lie either side of the pairs' mean
         distance. A standardized M0 is scaled to suit them; any other is used as it is.
+    gamma : float, optional
+        As in `fit`. By default it grows with the number of pairs for each column, since
+        few pairs can all be met by a metric that is wrong on new ones.
 
     The rest is as in `fit`.
     """
@@ -204,19 +236,13 @@ def fit_pairs(
     rows = _check_indices(pairs, "pairs", 2, len(data))
     similar = _check_similar(labels, "labels", len(rows))
     b = None if targets is None else _check_targets(targets, similar)
-    method = _check_method(solver, loss, regularizer, gamma, block_size)
-    plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
-    frame = _Frame(data, standardize, init)
-    Z = frame.rows(data[rows[:, 0]]) - frame.rows(data[rows[:, 1]])
-    typical = float(np.mean(Z**2) * Z.shape[1]) or 1.0
-    if b is None:
-        b = typical * np.where(similar, 0.6, 1.2)
-    elif standardize and init is None and b.any():
-        stretch = np.sqrt(b.mean() / typical)
-        Z, frame.scale = Z * stretch, frame.scale / stretch
-    problem = _unit_free(Z, similar, b, method)
-    start = _start(problem, _lowered(plan, Z), plan.rng)
-    return _drive(_rounds(problem, *start, plan), frame.metric, plan, verbose, callback)
+    if gamma is None:
+        gamma = min(_GIVEN_GAMMA * (len(rows) / data.shape[1]) ** _GIVEN_POWER, _MOST_GIVEN_GAMMA)
+    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
+    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
+    frame, problem = _given_problem(data, rows, similar, b, init, standardize, method, plan)
+    U, w = _start(problem, _lowered(plan, problem.Z), plan.rng)
+    return frame.result(*_minimize(problem, U, w, _Monitor(plan, frame.metric)))
 
 
 def components(
@@ -260,14 +286,16 @@ def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     return _floats(data) @ _factor(M, data.shape[1]).T
 
 
-# ---- The Cayley step (section 2) -----------------------------------------------------
+# ======== 2. The paper =====================================================================
+
+# ---- The Cayley step (section 2)
 
 
 def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
     """Move U a step tau against the gradient G, along the Stiefel manifold: equation (1).
 
     The result is ``(I + tau/2 A)^-1 (I - tau/2 A) U`` with ``A = G U' - U G'``. U and G
-    are (d, p). The cost is O(d p^2) when 2p < d.
+    are (d, p). The cost is O(d p^2).
     """
     point = _check_basis(U, "U", len(_check_rows(U, "U")))
     gradient = _floats(_check_rows(G, "G"))
@@ -278,20 +306,22 @@ def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
 
 def _cayley(U: _Array, G: _Array, tau: float) -> _Array:
     d, p = U.shape
-    if 2 * p >= d:
-        half = tau / 2 * (G @ U.T - U @ G.T)
-        return np.linalg.solve(np.eye(d) + half, U - half @ U)
-    # A = left @ right.T has rank 2p, so Woodbury's identity leaves a 2p x 2p system.
-    left, right = np.hstack([tau * G, U]), np.hstack([U, -tau * G])
-    return U - left @ np.linalg.solve(np.eye(2 * p) + right.T @ left / 2, right.T @ U)
+    if 2 * p < d:  # A acts only in the span of U and G, so take the step in a basis of that
+        basis, both = np.linalg.qr(np.hstack([U, G]))
+        return basis @ _cayley(both[:, :p], both[:, p:], tau)
+    GU = G @ U.T
+    half = tau / 2 * (GU - GU.T)
+    return _orthonormal(np.linalg.solve(np.eye(d) + half, U - half @ U))  # equation (1)
 
 
 def _orthonormal(U: _Array) -> _Array:
     """Remove the drift that rounding leaves in U'U, by one Newton step."""
-    return U @ (1.5 * np.eye(U.shape[1]) - 0.5 * U.T @ U)
+    return U @ (1.5 * np.eye(U.shape[1]) - 0.5 * (U.T @ U))
 
 
-# ---- The problem (sections 3.2 and 5) ------------------------------------------------
+# ---- The problem: equations (2) and (3) of section 3.2, and (7) of section 5
+
+_PAIR_BLOCK = 2**19  # entries of Z that are worked on at a time
 
 
 def solve(
@@ -313,6 +343,8 @@ def solve(
     callback: _Callback = None,
 ) -> tuple[_Array, _Array]:
     """Minimise ``R(w) + gamma * sum(loss(violation))`` over ``M = U diag(w) U'``.
+
+    As gamma grows, the result at full rank nears that of equation (2), if that has one.
 
     Parameters
     ----------
@@ -353,20 +385,19 @@ def solve(
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
     alike = _check_similar(similar, "similar", m)
-    method = _check_method(solver, loss, regularizer, gamma, block_size)
-    plan = _check_plan(rank, max_iter, tol, n_jobs, random_state)
+    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
+    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
     b = _check_targets(targets, alike)
     problem = _Problem(differences, np.where(alike, 1.0, -1.0), b, method)
+    U, w = _start(problem, p, plan.rng)
+    return _largest_first(*_minimize(problem, U, w, _Monitor(plan, _largest_first)))
 
-    def ordered(U: _Array, w: _Array) -> tuple[_Array, _Array]:
-        order = np.argsort(-w, kind="stable")
-        return U[:, order], w[order]
 
-    return _drive(
-        _rounds(problem, *_start(problem, p, plan.rng), plan), ordered, plan, verbose, callback
-    )
+def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
+    order = np.argsort(-w, kind="stable")
+    return U[:, order], w[order]
 
 
 def _frobenius(w: _Array) -> tuple[float, _Array]:
@@ -392,427 +423,122 @@ class _Problem(NamedTuple):
     into a parabola over violations from 0 to `width`.
     """
 
-    Z: _Array
+    Z: _Array  # float32 in the friendly functions, whose tolerances are loose
     s: _Array
     b: _Array
     method: _Method
     width: float = 0.0
 
+    def squares(self, U: _Array) -> _Array:
+        """Return Y**2, whose product with w is the pairs' distances."""
+        Y = _product(self.Z, U)
+        return np.square(Y, out=Y)
+
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
             value, gradient = self.method.regularizer(w.copy())
-        return float(value) if np.isfinite(gradient).all() else np.inf, np.asarray(
-            gradient, dtype=float
-        )
+        if not np.isfinite(gradient).all():
+            value = np.inf
+        return float(value), np.asarray(gradient, dtype=float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = np.maximum(self.s * (distances - self.b), 0)
         if not self.method.hinge:
-            loss = np.sum(r * r)
-        elif self.width:
+            loss = np.sum(r * r)  # equation (3)
+        elif self.width == 0:
+            loss = np.sum(r)  # equation (7)
+        else:
             inner = np.minimum(r, self.width)
             loss = np.sum(r - inner + inner * inner / (2 * self.width))
-        else:
-            loss = np.sum(r)
         return self.regularize(w)[0] + self.method.gamma * float(loss)
 
-    def derivatives(self, distances: _Array) -> tuple[_Array, _Array, _Array]:
-        """Return the violated pairs, and the loss's slope and curvature in their distances."""
-        r = self.s * (distances - self.b)
-        hit = np.flatnonzero(r > 0)
-        r, weight = r[hit], self.method.gamma * self.s[hit]
-        if not self.method.hinge:
-            return hit, 2 * weight * r, 2 * np.abs(weight)
-        curvature = np.abs(weight) / self.width * (r < self.width)
-        return hit, weight * np.minimum(r / self.width, 1), curvature
+    def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
+        """Yield blocks of violated pairs, with the loss's slope and curvature in the distance."""
+        violations = self.s * (distances - self.b)
+        pairs = np.flatnonzero(violations > 0)
+        for block in _blocks(len(pairs), _PAIR_BLOCK // self.Z.shape[1]):
+            r, s = violations[pairs[block]], self.s[pairs[block]]
+            if self.method.hinge:
+                slope, curvature = np.minimum(r / self.width, 1), (r < self.width) / self.width
+            else:
+                slope, curvature = 2 * r, np.full(len(r), 2.0)
+            yield pairs[block], self.method.gamma * s * slope, self.method.gamma * curvature
 
 
-class _Round(NamedTuple):
-    """A solver's state after one round."""
+class _State(NamedTuple):
+    """A metric, with what it makes of the problem's pairs."""
 
     U: _Array
     w: _Array
+    distances: _Array
     objective: float
-    settled: bool
 
 
-def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array, _Array]:
-    """Start at w = 1, with U along the eigenvectors of the loss's gradient in M.
-
-    At low rank they are sought among the differences' leading directions, which keeps
-    d x d matrices out, and the p along which the loss falls fastest are taken.
-    """
-    Z, d = problem.Z, problem.Z.shape[1]
-    k = min(max(4 * p, 64), d)
-    Q = np.eye(d) if k == d else rng.standard_normal((d, k))
-    for _ in range(0 if k == d else 2):
-        Q = np.linalg.qr(Z.T @ (Z @ Q))[0]
-    Y = Z @ Q
-    distances = np.einsum("ij,ij->i", Y, Y) * p / k  # the mean over all rank-p starts
-    hit, slope, _ = problem._replace(width=1e-100).derivatives(distances)
-    return Q @ np.linalg.eigh((Y[hit].T * slope) @ Y[hit])[1][:, :p], np.ones(p)
-
-
-def _rounds(problem: _Problem, U: _Array, w: _Array, plan: _Plan) -> Iterator[_Round]:
-    return (_online if problem.method.online else _batch)(problem, U, w, plan)
-
-
-def _drive(
-    rounds: Iterator[_Round],
-    export: Callable[[_Array, _Array], Any],
-    plan: _Plan,
-    verbose: bool,
-    callback: _Callback,
-) -> Any:
-    """Run a solver until it settles, the caller stops it, or `max_iter` is used up."""
-    report = _reporter(verbose, callback)
-    for iteration, state in enumerate(islice(rounds, plan.max_iter), 1):
-        result = None if callback is None else export(state.U, state.w)  # it may be d x d
-        if report(_Progress(iteration, result, state.objective)) or state.settled:
-            break
-    else:
-        message = f"the objective has not settled in {plan.max_iter} rounds"
-        warnings.warn(f"{message}: raise max_iter or tol", RuntimeWarning, stacklevel=3)
-    return export(state.U, state.w)
-
-
-def _has_settled(history: list[float], window: int, tol: float) -> bool:
-    return len(history) > window and history[-window - 1] - history[-1] <= tol * abs(history[-1])
-
-
-def _solve_w(problem: _Problem, Y: _Array, w: _Array) -> tuple[_Array, float]:
-    """With U fixed, minimise over w >= 0 by Newton steps; return w and the objective."""
-    A = Y * Y
-    objective = problem.objective(A @ w, w)
-    for _ in range(3):
-        gradient, step = _newton_step(problem, A, w)
-        gain = -gradient @ step
-        for t in 0.5 ** np.arange(30 if gain > 0 else 0):
-            trial = np.maximum(w + t * step, 0)
-            value = problem.objective(A @ trial, trial)
-            if value <= objective - 1e-4 * t * gain:
-                break
-        else:
-            break
-        w, objective = trial, value
-        if gain < 1e-4 * abs(objective):
-            break
-    return w, objective
-
-
-def _newton_step(problem: _Problem, A: _Array, w: _Array) -> tuple[_Array, _Array]:
-    """Return the gradient in w, and the Newton step with those that would pass 0 held there."""
-    hit, slope, curvature = problem.derivatives(A @ w)
-    pull, active = problem.regularize(w)[1], A[hit]
-    gradient = pull + slope @ active
-    nudge = 1e-6 * w + 1e-12  # R's curvature, from a difference of its gradient
-    bend = np.abs(problem.regularize(w + nudge)[1] - pull) / nudge
-    damping = 0.1 * np.abs(gradient) / (w + w.mean() + 1e-100)  # for where all is flat
-    active *= np.sqrt(curvature)[:, None]
-    H = active.T @ active
-    free = (w > 0) | (gradient < 0)
-    H += np.diag(bend + damping * free + 1e-12 * H.diagonal() + 1e-100)
-    while True:
-        step = np.where(free, 0.0, -w)
-        step[free] = np.linalg.solve(H[free][:, free], -(gradient + H @ step)[free])
-        below = w + step < 0
-        if not below.any():
-            break
-        free &= ~below
-    if gradient @ step >= 0:  # holding too many spoiled it; each w alone still descends
-        step = np.maximum(-gradient / H.diagonal(), -w)
-    return gradient, step
-
-
-# ---- The online solver (section 3.3) -------------------------------------------------
-
-
-def _online(problem: _Problem, U: _Array, w: _Array, plan: _Plan) -> Iterator[_Round]:
-    """Alternate (4) and (5) over the pairs, an epoch a round, and yield the best so far.
-
-    The multipliers go stale as U turns, so each epoch ends by solving for w. The step
-    tau grows after an epoch that helped, and shrinks after one that did not.
-    """
-    Z, gamma = problem.Z, problem.method.gamma
-
-    def settle(U: _Array, w: _Array) -> _Round:
-        return _Round(U, *_solve_w(problem, Z @ U, w), False)
-
-    state = best = settle(U, w)
-    reach = np.sum(Z**2, axis=1) * ((Z @ U) ** 2 @ state.w**2)  # |z|^2 |Mz|^2
-    tau = 1 / (8 * gamma * reach.mean() + 4 * state.w.max() ** 2 + 1e-100)
-    history = [best.objective]
-    while True:
-        last, state = state, settle(*_epoch(problem, state.U, state.w, tau, plan))
-        tau *= 1.05 if state.objective < last.objective else 0.7
-        best = min(best, state, key=lambda candidate: candidate.objective)
-        history.append(best.objective)
-        yield best._replace(settled=_has_settled(history, 30, plan.tol))
-
-
-def _epoch(
-    problem: _Problem, U: _Array, w: _Array, tau: float, plan: _Plan
+def _minimize(
+    problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, rounds: int | None = None
 ) -> tuple[_Array, _Array]:
-    """Visit every pair once, in random order."""
+    """Run the chosen solver until it settles, or for at most so many rounds."""
+    solver = _online if problem.method.online else _batch
+    state = solver(problem, U, w, monitor, rounds or monitor.plan.max_iter)
+    return state.U, state.w
+
+
+# ---- The algorithm (section 3.3)
+
+_ONLINE_WINDOW = 30  # epochs over which the objective must have settled
+_FASTER, _SLOWER = 1.05, 0.7  # what tau is multiplied by after an epoch that helped, or did not
+_SLAB_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
+_SLAB_PAIRS = 4096
+_THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
+
+
+def _online(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, epochs: int) -> _State:
+    """Alternate (4) and (5) over the pairs until the objective settles; return the best state.
+
+    The multipliers go stale as U turns, so each epoch ends by solving for w.
+    """
+    state = best = _solve_w(problem, U, w)
+    # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
+    reach = _squared_norms(problem.Z) * _product(problem.squares(U), state.w**2)
+    tau = 1 / (
+        8 * problem.method.gamma * float(reach.mean()) + 4 * state.w.max() ** 2 + _NEGLIGIBLE
+    )
+    history = [best.objective]
+    for _ in range(epochs):
+        last = state
+        state = _solve_w(problem, *_epoch(problem, state, tau, monitor.plan))
+        tau *= _FASTER if state.objective < last.objective else _SLOWER
+        if state.objective < best.objective:
+            best = state
+        history.append(best.objective)
+        if monitor.stops(best, _has_settled(history, _ONLINE_WINDOW, problem.method.tol)):
+            break
+    return best
+
+
+def _epoch(problem: _Problem, state: _State, tau: float, plan: _Plan) -> tuple[_Array, _Array]:
+    """Visit every pair once, in random order; return U and w."""
     (m, d), gamma = problem.Z.shape, problem.method.gamma
-    U, A = np.array(U, order="C"), (problem.Z @ U) ** 2
+    U, w = np.array(state.U, order="C"), state.w
     # The KKT conditions of (4) give the multipliers, and w before it is clipped at 0.
-    multipliers = 2 * gamma * np.maximum(problem.s * (A @ w - problem.b), 0)
-    raw = np.where(w > 0, w, np.minimum(1 - (multipliers * problem.s) @ A / 2, 0))
+    multipliers = 2 * gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
+    stationary = 1 - _product(problem.squares(U).T, multipliers * problem.s) / 2
+    raw = np.where(w > 0, w, np.minimum(stationary, 0))
     pairs = np.column_stack([problem.s, problem.b, multipliers])
+
     size = min(problem.method.block_size or d, d)
-    threads = (plan.n_jobs or _cores()) if size < d and U.size >= _THREAD_WORK else 1
+    steps = _pair_steps
+    if size < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
+        steps = partial(_pair_steps_on_threads, plan.n_jobs)
     order = plan.rng.permutation(m)
-    for slab in _blocks(m, min(2**25 // U.size, 4096)):  # Ctrl-C is heard between slabs
-        Z, state = problem.Z[order[slab]], pairs[order[slab]]
-        rows = np.tile(np.arange(d), (len(Z), 1))
+    for slab in _blocks(m, min(_SLAB_WORK // U.size, _SLAB_PAIRS)):
+        Z = _floats(problem.Z[order[slab]])
+        rows = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
         if size < d:  # a block keeps its H'H, so a fixed partition would stall
             rows = plan.rng.permuted(rows, axis=1)
-        if threads == 1:
-            _pair_steps(U, raw, Z, state, rows, size, gamma, tau)
-            continue
-        cuts = size * np.linspace(0, -(-d // size), threads + 1).astype(int)[1:-1]
-        with ThreadPoolExecutor(threads) as pool:
-            for z, pair, partition in zip(Z, state, rows, strict=True):
-                v = np.empty(d)
-                if t := tau * _kkt_step(U, raw, z, pair, gamma, v):
-                    shares = np.split(partition, cuts)
-                    for job in [pool.submit(_rotate, U, z, v, t, share, size) for share in shares]:
-                        job.result()
+        steps(U, raw, Z, pairs[order[slab]], rows, size, gamma, tau)
     return _orthonormal(U), np.maximum(raw, 0)
-
-
-# ---- The batch solver (section 5) ----------------------------------------------------
-
-
-def _batch(problem: _Problem, U: _Array, w: _Array, plan: _Plan) -> Iterator[_Round]:
-    """Alternate between w and U, on all pairs at once. Problem (3)'s objective never rises.
-
-    The hinge is solved through ever narrower roundings. A rounded hinge lies below the
-    true one, so the gap between the two bounds what further narrowing can gain.
-    """
-    Y = problem.Z @ U
-    if problem.method.hinge:
-        problem = problem._replace(width=0.15 * float(np.mean(problem.b + Y**2 @ w)) + 1e-100)
-    while True:
-        w, rounded = _solve_w(problem, Y, w)
-        history = [rounded]
-        while True:
-            U, Y, w, rounded = _u_step(problem, *_align(problem, U, Y, w), w)
-            history.append(rounded)
-            objective = problem._replace(width=0.0).objective(Y**2 @ w, w)
-            settled = _has_settled(history, 5, plan.tol)
-            tight = objective - rounded <= np.clip(30 * plan.tol, 1e-9, 0.1) * abs(objective)
-            yield _Round(U, w, objective, settled and tight)
-            if settled and not tight:
-                break
-        problem = problem._replace(width=0.3 * problem.width)
-
-
-def _align(problem: _Problem, U: _Array, Y: _Array, w: _Array) -> tuple[_Array, _Array]:
-    """Turn the columns whose w is 0 to the gradient's eigenvectors, leaving M as it is.
-
-    U has no gradient among them, so a mix of them that would help could stay hidden.
-    """
-    idle = np.flatnonzero(w == 0)
-    if len(idle) < 2:
-        return U, Y
-    hit, slope, _ = problem.derivatives(Y**2 @ w)
-    part = Y[:, idle]
-    turn = np.linalg.eigh((part[hit].T * slope) @ part[hit])[1]
-    U, Y = U.copy(), Y.copy()
-    U[:, idle], Y[:, idle] = U[:, idle] @ turn, part @ turn
-    return U, Y
-
-
-def _u_gradient(problem: _Problem, U: _Array, Y: _Array, w: _Array) -> tuple[_Array, _Array]:
-    """Return the gradient in U's moves, and an estimate of each move's curvature.
-
-    A move is ``U @ Omega + K``: Omega, (p, p) and skew, turns columns into each other,
-    and K, (d, p), tilts them out of U's span. Both arrays stack Omega's part on K's,
-    which is absent at full rank. Turning columns i and j changes M only in proportion
-    to ``w_i - w_j``, so curvatures differ by many orders of magnitude.
-    """
-    hit, slope, curvature = problem.derivatives(Y**2 @ w)
-    active = Y[hit]
-    A = active * active
-    S = (active.T * slope) @ active  # the loss's gradient in M, in U's coordinates
-    gaps = w - w[:, None]
-    scaled = A * np.sqrt(2 * curvature)[:, None]
-    stiff = scaled.T @ scaled  # Gauss-Newton, for each squared gap
-    sag = np.abs(gaps * (S.diagonal() - S.diagonal()[:, None]))
-    gradient = S * gaps
-    scale = stiff * (gaps**2 + 1e-3 * w.mean() ** 2) + sag + 2 * np.abs(gradient)  # caps the angle
-    if len(w) < len(U):
-        Z = problem.Z[hit]
-        tilt = 2 * (Z.T @ (active * slope[:, None]) - U @ S) * w
-        rest = (np.einsum("ij,ij->i", Z, Z) - A.sum(axis=1)).clip(0) / (len(U) - len(w))
-        each = 4 * w**2 * ((curvature * rest) @ A) + 2 * w * np.abs(slope @ rest - S.diagonal())
-        each = each + 2 * np.linalg.norm(tilt, axis=0)
-        gradient = np.vstack([gradient, tilt])
-        scale = np.vstack([scale, np.broadcast_to(each, tilt.shape)])
-    return gradient, scale + 1e-9 * scale.mean() + 1e-100
-
-
-def _u_step(
-    problem: _Problem, U: _Array, Y: _Array, w: _Array
-) -> tuple[_Array, _Array, _Array, float]:
-    """Search along the Cayley curve (1), solving for w at each try; return U, Y, w and value."""
-    p = len(w)
-    gradient, curvature = _u_gradient(problem, U, Y, w)
-    move = gradient / curvature
-    G = U @ move[:p] / 2  # (G U' - U G') U is then the move
-    if p < len(U):
-        G += move[p:]
-    before, slope = problem.objective(Y**2 @ w, w), np.sum(gradient * move)
-    tau = 1.0
-    for _ in range(20 if slope > 1e-14 * abs(before) else 0):
-        trial = _orthonormal(_cayley(U, G, tau))
-        moved = problem.Z @ trial
-        solved, after = _solve_w(problem, moved, w)
-        if after <= before - 1e-4 * tau * slope:  # Armijo's rule
-            return trial, moved, solved, after
-        tau *= max(0.1, tau * slope / (2 * (after - before + tau * slope)))  # a parabola's low
-    return U, Y, *_solve_w(problem, Y, w)
-
-
-# ---- Pairs from labels (section 4) ---------------------------------------------------
-
-
-class _Frame:
-    """The coordinates in which M0 is the identity: ``(x - origin) / scale``, then ``@ L.T``."""
-
-    def __init__(self, X: _Array, standardize: bool, init: ArrayLike | None) -> None:
-        moments = _Moments(X.shape[1]).add(X)
-        self.origin, self.scale = moments.mean, moments.scale(standardize and init is None)
-        self.L = None
-        if init is not None:
-            _check_metric(init, "init", X.shape[1])
-            self.L = components(init)
-            if not len(self.L):
-                raise ValueError("init is all zero; it must measure some distance")
-
-    def rows(self, X: _Array) -> _Array:
-        Z = (_floats(X) - self.origin) / self.scale
-        return Z if self.L is None else Z @ self.L.T
-
-    def metric(self, U: _Array, w: _Array) -> _Array:
-        """Express U diag(w) U' in the caller's units."""
-        root = (U if self.L is None else self.L.T @ U) * np.sqrt(w) / self.scale[:, None]
-        return root @ root.T
-
-
-def _unit_free(Z: _Array, similar: _Array, b: _Array, method: _Method) -> _Problem:
-    """Divide distances by the mean target, and weigh the loss by d / pairs."""
-    typical = b.mean() or np.mean(Z**2) * Z.shape[1] or 1.0
-    method = method._replace(gamma=method.gamma * Z.shape[1] / len(Z))
-    return _Problem(Z / np.sqrt(typical), np.where(similar, 1.0, -1.0), b / typical, method)
-
-
-def _lowered(plan: _Plan, Z: _Array) -> int:
-    """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
-    d = Z.shape[1]
-    if plan.rank is None:
-        return d
-    sketch = Z @ plan.rng.standard_normal((d, min(plan.rank, d)))
-    return max(int(np.linalg.matrix_rank(sketch)), 1)
-
-
-def _paper_rounds(
-    X: _Array, labels: _Array, frame: _Frame, method: _Method, plan: _Plan
-) -> Iterator[_Round]:
-    """Solve on random pairs, half of each kind, with percentile targets and a random U."""
-    rows = _Classes(labels).sample(_CANDIDATES, plan.rng)
-    E, labels = frame.rows(X[rows]), labels[rows]
-    low, high = np.searchsorted(labels, labels), np.searchsorted(labels, labels, side="right")
-    anchors = plan.rng.choice(_with_partner(labels), _PAPER_PAIRS)
-    similar = np.arange(_PAPER_PAIRS) % 2 == 0
-    Z = E[anchors] - E[np.where(similar, *_random_partners(anchors, low, high, plan.rng))]
-    near, far = _distance_percentiles(E, (1, 99), plan.rng)
-    b = np.where(similar, near, far)
-    U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], _lowered(plan, E))))[0]
-    return _rounds(_unit_free(Z, similar, b, method), U, np.ones(U.shape[1]), plan)
-
-
-def _nearest_rounds(
-    X: _Array, labels: _Array, frame: _Frame, method: _Method, plan: _Plan
-) -> Iterator[_Round]:
-    """Pick near pairs under the current metric, solve a little, and again; then to the end.
-
-    Each problem holds the last two picks, so the metric does not swing between them. A
-    low rank is imposed only on the last: neighbours in a poor subspace would mislead.
-    """
-    classes = _Classes(labels)
-    picks: list[tuple[_Array, ...]] = []
-    state = None
-    for left in reversed(range(_PICKS)):
-        rows = classes.sample(_CANDIDATES, plan.rng)
-        E = frame.rows(X[rows])
-        if state is None:
-            p = _lowered(plan, E)
-        elif not left:
-            state = _cut(state, E, p)
-        root = state.U * np.sqrt(state.w) if state and state.w.any() else None
-        picks = [*picks[-1:], _nearest_pairs(E, root, labels[rows], plan)]
-        Z, similar, b = (np.concatenate(part) for part in zip(*picks, strict=True))
-        problem, roomy = _unit_free(Z, similar, b, method), min(max(2 * p, 32), E.shape[1])
-        U, w = (state.U, state.w) if state else _start(problem, roomy, plan.rng)
-        for state in islice(_rounds(problem, U, w, plan), _ROUNDS if left else None):
-            yield _cut(state, E, p)._replace(settled=state.settled and not left)
-
-
-def _cut(state: _Round, E: _Array, p: int) -> _Round:
-    """Keep the p directions along which the rows E spread most under the metric."""
-    if len(state.w) == p:
-        return state
-    root = state.U * np.sqrt(state.w)
-    spread = np.cov(E @ root, rowvar=False)
-    U, values, _ = np.linalg.svd(root @ np.linalg.eigh(spread)[1][:, -p:], full_matrices=False)
-    return state._replace(U=U, w=values**2)
-
-
-def _nearest_pairs(
-    E: _Array, root: _Array | None, labels: _Array, plan: _Plan
-) -> tuple[_Array, _Array, _Array]:
-    """Pair anchors with their nearest rows of both kinds; return Z, similar and targets.
-
-    An anchor's scale lies midway between its last similar and its first dissimilar
-    neighbour, and its targets lie either side of that.
-    """
-    anchors = _pick_anchors(labels, _with_partner(labels), _ANCHORS, plan.rng)
-    space = _Space(E, root, labels, np.float32, plan.n_jobs)
-    rows, distances = space.neighbours(anchors, _NEIGHBOURS)
-    a, kind, nth = np.nonzero((rows >= 0) & (rows[:, 1:, :1] >= 0))
-    if not len(a):  # all rows are equal
-        return np.zeros((1, E.shape[1])), np.ones(1, bool), np.ones(1)
-    distances[rows < 0] = 0
-    scale = (distances[:, 0].max(axis=1) + distances[:, 1, 0])[a] / 2
-    Z = E[anchors[a]] - E[rows[a, kind, nth]]
-    shrink = np.minimum(10 * np.median(scale) / scale, 1)  # or an outlier's pairs would rule
-    Z, scale = Z * np.sqrt(shrink)[:, None], scale * shrink
-    return Z, kind == 0, scale * np.where(kind == 0, 1 - _GAP, 1 + _GAP)
-
-
-# ---- Kernels -------------------------------------------------------------------------
-
-
-def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a kernel, and cache it on disk wherever that is safe.
-
-    Numba finds a cached kernel's module by name. So the name goes into the cache key,
-    and a module that is not a file in `sys.modules` is not cached.
-    """
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    options["fastmath"] = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
-    registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
-    if registered and os.path.isfile(function.__code__.co_filename):
-        function.__qualname__ = f"{__name__}.{function.__qualname__}"
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write
-            pass
-    return numba.njit(**options)(function)
 
 
 @_jit
@@ -832,6 +558,18 @@ def _pair_steps(
         t = tau * _kkt_step(U, raw, Z[n], pairs[n], gamma, v)
         if t != 0:
             _rotate(U, Z[n], v, t, rows[n], size)
+
+
+def _pair_steps_on_threads(threads: int, *arguments: Any) -> None:
+    """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
+    U, raw, Z, pairs, rows, size, gamma, tau = arguments
+    v = np.empty(len(U))
+    cuts = size * (np.arange(1, threads) * (len(U) // size) // threads)
+    with ThreadPoolExecutor(threads) as pool:
+        for n in range(len(Z)):
+            t = tau * _kkt_step(U, raw, Z[n], pairs[n], gamma, v)
+            if t != 0:
+                list(pool.map(partial(_rotate, U, Z[n], v, t, size=size), np.split(rows[n], cuts)))
 
 
 @_jit
@@ -858,8 +596,9 @@ def _kkt_step(U: _Array, raw: _Array, z: _Array, pair: _Array, gamma: float, v: 
     for j in range(p):
         raw[j] -= change * s * y[j] ** 2 / 2
         y[j] *= max(raw[j], 0.0)
-    for i in range(d if pair[2] > 0 else 0):
-        v[i] = _dot(U[i], y)
+    if pair[2] > 0:
+        for i in range(d):
+            v[i] = _dot(U[i], y)
     return 2 * s * pair[2]
 
 
@@ -883,8 +622,7 @@ def _rotate(U: _Array, z: _Array, v: _Array, t: float, rows: _Array, size: int) 
             for j in range(p):
                 Hz[j] += zi * row[j]
                 Hv[j] += vi * row[j]
-        reach = abs(t) * np.sqrt(zz * vv)
-        step = t if reach <= 1 else t / reach  # bounds the angle, and the rounding error
+        step = t / max(abs(t) * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
         first = step / (1 + step * step * (zz * vv - zv * zv) / 4)
         second = first * step / 2
         for j in range(p):
@@ -897,7 +635,758 @@ def _rotate(U: _Array, z: _Array, v: _Array, t: float, rows: _Array, size: int) 
                 row[j] += zi * Hz[j] + vi * Hv[j]
 
 
-# ---- Neighbours and sampling, the same in both modules -------------------------------
+# ---- The experiments' pairs (section 4): strategy="random"
+
+_PAPER_PAIRS = 900  # table 1
+_PAPER_ROWS = 4096  # that they are drawn from
+_PAPER_GAMMA = 1000.0
+_PAPER_TOL = 0.01
+
+
+def _fit_random(
+    X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
+) -> _Array:
+    """Solve on random pairs, half of each kind, with percentile targets and a random U."""
+    frame = _frame(_z_scale(X), init, standardize)
+    rows = classes.sample(_PAPER_ROWS, plan.rng)
+    E, labels = frame.rows(_centred(X[rows])), classes.labels[rows]
+    space = _Space(E, labels, plan.n_jobs)
+    anchors = plan.rng.choice(_with_partner(labels), _PAPER_PAIRS)
+    similar = np.arange(_PAPER_PAIRS) % 2 == 0
+    partners = np.where(similar, *_random_partners(anchors, space.low, space.high, plan.rng))
+    near, far = _distance_percentiles(E, (1, 99), plan.rng)
+    b = np.where(similar, near, far)
+    Z = E[anchors] - E[partners]
+    unit = b.mean() or _squared_norms(Z).mean() or 1.0
+    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, method, E.shape[1])
+    p = _lowered(plan, E)
+    U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], p)))[0]
+    return frame.result(*_minimize(problem, U, np.ones(p), _Monitor(plan, frame.metric)))
+
+
+# ======== 3. Beyond the paper ==============================================================
+
+# ---- The batch solver
+
+_BATCH_WINDOW = 5  # rounds over which the objective must have settled
+_FIRST_WIDTH = 0.15  # of the hinge's rounding, as a share of a distance plus a target
+_NARROWING = 0.3  # of that width, each time the solver settles
+_GAP_TOL, _GAP_RANGE = 30, (1e-9, 0.1)  # the rounding may cost this many times tol, within these
+_START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen
+_ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver
+_TRIES = 20  # of a line search
+_TAU_GROWTH = 1.5  # a search on U starts at this many times the last step,
+_LEAST_CUT = 0.1  # and each further try is at least this share of the one before
+_NEWTON_STEPS = 3
+_NEWTON_TOL = (0.01, 1e-4)  # those steps end at this share of `tol`, but at no less than this
+_DIFFERENCE = 1e-6  # the relative step that measures R's curvature
+_DAMPING = 0.1  # bounds a Newton step where the objective is flat
+_LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
+_LEAST_CURVATURE = 1e-9  # as a share of the mean one
+
+
+def _batch(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, rounds: int) -> _State:
+    """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
+
+    The hinge is solved through ever narrower roundings. A rounded hinge lies below the
+    true one, so the gap between the two bounds what further narrowing can gain.
+    """
+    true, tol = problem, problem.method.tol
+    if problem.method.hinge:
+        size = float(np.mean(problem.b + _product(problem.squares(U), w)))
+        problem = problem._replace(width=_FIRST_WIDTH * size + _NEGLIGIBLE)
+    state = _solve_w(problem, U, w)
+    history, tau = [state.objective], 1.0
+    for _ in range(rounds):
+        state, tau = _u_step(problem, _align(problem, state), min(_TAU_GROWTH * tau, 1))
+        history.append(state.objective)
+        settled = _has_settled(history, _BATCH_WINDOW, tol)
+        objective = true.objective(state.distances, state.w)
+        tight = objective - state.objective <= np.clip(_GAP_TOL * tol, *_GAP_RANGE) * abs(objective)
+        result = state._replace(objective=objective)
+        if monitor.stops(result, settled and tight):
+            break
+        if settled:
+            problem = problem._replace(width=_NARROWING * problem.width)
+            state = _solve_w(problem, state.U, state.w)
+            history = [state.objective]
+    return result
+
+
+def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array, _Array]:
+    """Start at w = 1, with U along the eigenvectors of the loss's gradient in M.
+
+    At low rank they are sought among the differences' leading directions, which keeps
+    d x d matrices out, and the p along which the loss falls fastest are taken.
+    """
+    Z, d = problem.Z, problem.Z.shape[1]
+    k = min(max(4 * p, _START_DIRECTIONS), d)
+    if k == d:
+        Q = np.eye(d)
+    else:
+        Q = rng.standard_normal((d, k))
+        for _ in range(2):
+            Q = np.linalg.qr(_floats(Z.T @ _product(Z, Q)))[0]
+    distances = problem.squares(Q).sum(axis=1) * p / k  # the mean over all rank-p starts
+    S = _loss_gradient(problem._replace(width=_NEGLIGIBLE), Q, distances)
+    return Q @ np.linalg.eigh(S)[1][:, :p], np.ones(p)
+
+
+def _loss_gradient(problem: _Problem, Q: _Array, distances: _Array) -> _Array:
+    """Return the loss's gradient in M, ``sum(slope z z')``, in the coordinates Q."""
+    S = np.zeros((Q.shape[1], Q.shape[1]))
+    for pairs, slope, _ in problem.violated(distances):
+        Y = _product(problem.Z[pairs], Q)
+        S += Y.T @ _weighted(Y, slope)
+    return S
+
+
+def _align(problem: _Problem, state: _State) -> _State:
+    """Turn the columns whose w is 0 to the gradient's eigenvectors, leaving M as it is.
+
+    U has no gradient among them, so a mix of them that would help could stay hidden.
+    """
+    idle, U = state.w == 0, state.U.copy()
+    if idle.sum() > 1:
+        S = _loss_gradient(problem, U[:, idle], state.distances)
+        U[:, idle] = U[:, idle] @ np.linalg.eigh(S)[1]
+    return state._replace(U=U)
+
+
+def _solve_w(problem: _Problem, U: _Array, w: _Array) -> _State:
+    """With U fixed, minimise over w >= 0 by Newton steps."""
+    squares = problem.squares(U)
+
+    def state_at(w: _Array) -> _State:
+        distances = _floats(_product(squares, w))
+        return _State(U, w, distances, problem.objective(distances, w))
+
+    state = state_at(w)
+    tol = max(_NEWTON_TOL[0] * problem.method.tol, _NEWTON_TOL[1])
+    for _ in range(_NEWTON_STEPS):
+        gradient, step = _newton_step(problem, squares, state)
+        promise = -gradient @ step
+        for t in 0.5 ** np.arange(_TRIES):
+            trial = state_at(np.maximum(state.w + t * step, 0))
+            if trial.objective <= state.objective - _ARMIJO * t * promise:
+                break
+        else:
+            return state
+        state = trial
+        if promise <= tol * abs(state.objective):
+            break
+    return state
+
+
+def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Array, _Array]:
+    """Return the gradient in w, and the Newton step with those that would pass 0 held there."""
+    w = state.w
+    pull = problem.regularize(w)[1]
+    gradient, H = pull.copy(), np.zeros((len(w), len(w)))
+    for pairs, slope, curvature in problem.violated(state.distances):
+        A = squares[pairs]
+        gradient += _product(A.T, slope)
+        A = _weighted(A, np.sqrt(curvature))
+        H += A.T @ A
+    nudge = _DIFFERENCE * (w + _DIFFERENCE)
+    bend = np.abs(problem.regularize(w + nudge)[1] - pull) / nudge  # R's curvature
+    free = (w > 0) | (gradient < 0)
+    damping = _DAMPING * np.abs(gradient) * free / (w + w.mean() + _NEGLIGIBLE)
+    H += np.diag(bend + damping + _rounding(squares) * H.diagonal() + _NEGLIGIBLE)
+    while True:
+        step = np.where(free, 0.0, -w)
+        step[free] = np.linalg.solve(H[free][:, free], -(gradient + H @ step)[free])
+        below = w + step < 0
+        if not below.any():
+            break
+        free &= ~below
+    if gradient @ step >= 0:  # holding too many spoiled it; each w alone still descends
+        step = np.maximum(-gradient / H.diagonal(), -w)
+    return gradient, step
+
+
+def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float]:
+    """Search along the Cayley curve (1) by Armijo's rule, solving for w at each try.
+
+    Returns the new state, and the tau that reached it.
+    """
+    U, w, p = state.U, state.w, len(state.w)
+    gradient, curvature = _u_gradient(problem, state)
+    move = gradient / curvature
+    G = U @ move[:p] / 2  # (G U' - U G') U is then the move
+    if p < len(U):
+        G += move[p:]
+    slope = np.sum(gradient * move)
+    for _ in range(_TRIES):
+        if tau * slope <= _rounding(problem.Z) * abs(state.objective):
+            break
+        trial = _solve_w(problem, _cayley(U, G, tau), w)
+        rise = trial.objective - state.objective
+        if rise <= -_ARMIJO * tau * slope:
+            return trial, tau
+        tau *= max(_LEAST_CUT, tau * slope / (2 * (rise + tau * slope)))  # a parabola's low point
+    return _solve_w(problem, U, w), 1.0
+
+
+def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
+    """Return the gradient in U's moves, and an estimate of each move's curvature.
+
+    A move is ``U @ Omega + K``. Omega, (p, p) and skew, turns columns into each other. K,
+    (d, p), tilts them out of U's span. Both results stack Omega's part on K's, which is
+    absent at full rank. Below, sums run over the pairs, and ``S = sum(slope y y')``.
+
+    Turning columns i and j by an angle t changes a distance, to second order, by
+    ``gap (2 t y_i y_j + t^2 (y_i^2 - y_j^2))`` with ``gap = w_j - w_i``. The loss then has
+
+        gradient    2 gap S_ij
+        curvature   4 gap^2 sum(curvature y_i^2 y_j^2) + 2 gap (S_ii - S_jj),
+
+    of which entries (i, j) and (j, i) each take half. Tilting column j is the same turn
+    toward a direction outside U. That has w = 0, and for its y^2 we take `rest`, the mean
+    over all such directions. Each curvature is made positive and raised by twice the
+    gradient, which keeps every angle below one half.
+    """
+    U, w, (d, p) = state.U, state.w, state.U.shape
+    S, stiffness = np.zeros((p, p)), np.zeros((p, p))
+    ZY, rest_stiffness, S_rest = np.zeros((d, p)), np.zeros(p), 0.0
+    for pairs, slope, curvature in problem.violated(state.distances):
+        Z = problem.Z[pairs]
+        Y = _product(Z, U)
+        sloped, curved = _weighted(Y, slope), _weighted(Y * Y, np.sqrt(curvature))
+        S += Y.T @ sloped
+        stiffness += curved.T @ curved
+        if p < d:
+            rest = (_squared_norms(Z) - _squared_norms(Y)).clip(0) / (d - p)
+            ZY += Z.T @ sloped
+            rest_stiffness += _product(curved.T, np.sqrt(curvature) * rest)
+            S_rest += slope @ rest
+
+    gap, S_jj = w - w[:, None], S.diagonal()
+    gradient = gap * S
+    curvature = 2 * (gap**2 + _LEAST_GAP * w.mean() ** 2) * stiffness
+    curvature += np.abs(gap * (S_jj[:, None] - S_jj)) + 2 * np.abs(gradient)
+    if p < d:
+        tilt = 2 * w * (ZY - U @ S)
+        each = 4 * w**2 * rest_stiffness + 2 * w * np.abs(S_rest - S_jj)
+        each += 2 * np.linalg.norm(tilt, axis=0)
+        gradient = np.vstack([gradient, tilt])
+        curvature = np.vstack([curvature, np.broadcast_to(each, tilt.shape)])
+    return gradient, curvature + _LEAST_CURVATURE * curvature.mean() + _NEGLIGIBLE
+
+
+# ---- The default pairs: strategy="nearest"
+
+# One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
+_NEAREST_GAMMA = 160.0  # gamma is this times the root of the anchors for each column
+_NEAREST_TOL = 1.0
+_PICKS = 5  # times that pairs are picked
+_ROUNDS = 2  # of the solver between two picks
+_LAST_SAMPLES = 3  # the last pick, which is solved to the end, draws this many if X has the rows
+_PAIRS = 3  # of each kind for an anchor
+_GAP = 0.45  # targets lie this share below and above an anchor's own scale
+_EVENNESS = 0.7  # see `_nearest_pairs`
+_COLUMN_LIMIT = 0.15  # see `_weigh_columns`
+_LEAST_ROOM = 32  # the least rank at which pairs are picked
+
+
+def _fit_nearest(
+    X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
+) -> _Array:
+    """Pick near pairs under the current metric, solve a little, and again; then to the end.
+
+    A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
+    """
+    draw = partial(classes.draw, X, plan.rng)
+    frame = _frame(_starting_scale(X, plan.rng), init, standardize)
+    if standardize and init is None:
+        limit = _COLUMN_LIMIT * min(method.gamma, 1)  # as gamma vanishes, labels must not count
+        frame = _Frame(_weigh_columns(draw, frame.scale, limit, plan.n_jobs))
+    frame = frame.within_span(X, plan.rank)
+    rows = frame.rows(_centred(draw().X))
+    p = _lowered(plan, rows - rows[0])
+    monitor = _Monitor(plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
+
+    def pick(root: _Array | None, samples: int) -> _Problem:
+        parts = [_nearest_pairs(frame, draw(), root, plan.n_jobs) for _ in range(samples)]
+        Z, similar, b = map(np.concatenate, zip(*parts, strict=True))
+        return _per_pair(Z, similar, b, method, X.shape[1])
+
+    root = None
+    for number in range(1, _PICKS):
+        problem = pick(root, 1)
+        if number == 1:
+            U, w = _start(problem, min(max(2 * p, _LEAST_ROOM), rows.shape[1]), plan.rng)
+        U, w = _minimize(problem, U, w, monitor, _ROUNDS)
+        if monitor.has_ended:
+            return frame.result(*_cut(U, w, rows, p))
+        root = U * np.sqrt(w) if w.max() > _COLLAPSED else None
+    problem = pick(root, min(_LAST_SAMPLES, len(_blocks(len(X), _ANCHORS))))
+    return frame.result(*_minimize(problem, *_cut(U, w, rows, p), monitor))
+
+
+def _nearest_pairs(
+    frame: _Frame, sample: _Sample, root: _Array | None, n_jobs: int
+) -> tuple[_Array, _Array, _Array]:
+    """Pair anchors with their nearest rows of both kinds; return Z, similar and the targets.
+
+    The metric so far is ``root @ root.T``, or M0 if `root` is None. An anchor's scale lies
+    midway between its last similar and its first dissimilar partner.
+    """
+    rows = _standardized(frame.rows(_centred(sample.X)), np.ones(1))
+    E = rows if root is None else rows @ root
+    anchors, near, D = _near_rows(_Space(E, sample.labels, n_jobs), sample.anchors)
+    # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
+    trusted = D[:, _SIMILAR, 0] <= D[:, _DISSIMILAR].max(axis=1)
+    if not trusted.any():
+        return np.zeros((1, rows.shape[1]), np.float32), np.ones(1, bool), np.ones(1)
+    anchors, near, D = anchors[trusted], near[trusted, :, :_PAIRS], D[trusted, :, :_PAIRS]
+    scale = (D[:, _SIMILAR].max(axis=1) + D[:, _DISSIMILAR, 0]) / 2
+
+    # Each anchor's distances get a unit of their own, or far anchors would rule the squared
+    # loss. Adding the median keeps anchors in crowded places from ruling it instead.
+    unit = _EVENNESS * scale + np.median(scale)
+    unit *= np.mean(scale / unit)
+    a, kind, nth = np.nonzero(near >= 0)
+    Z = (rows[anchors[a]] - rows[near[a, kind, nth]]) / np.sqrt(unit)[a, None]
+    similar = kind == _SIMILAR
+    return Z.astype(np.float32), similar, np.where(similar, 1 - _GAP, 1 + _GAP) * (scale / unit)[a]
+
+
+def _cut(U: _Array, w: _Array, rows: _Array, p: int) -> tuple[_Array, _Array]:
+    """Keep the p directions along which the rows spread most under the metric."""
+    if len(w) == p:
+        return U, w
+    root = U * np.sqrt(w)
+    leading = np.linalg.eigh(np.cov(rows @ root, rowvar=False))[1][:, -p:]
+    U, values, _ = np.linalg.svd(root @ leading, full_matrices=False)
+    return U, values**2
+
+
+# ---- Given pairs
+
+_GIVEN_GAMMA, _GIVEN_POWER = 0.1, 1.5  # gamma is this times (pairs / columns) to this power,
+_MOST_GIVEN_GAMMA = 100.0  # but no more than this
+_GIVEN_TARGETS = (0.6, 1.2)  # as shares of the pairs' mean distance
+_WILD_DIFFERENCE = 20  # times a column's scale; a larger one comes from a code such as -9999
+_FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
+
+
+def _given_problem(
+    X: _Array,
+    pairs: _Array,
+    similar: _Array,
+    b: _Array | None,
+    init: Any,
+    standardize: bool,
+    method: _Method,
+    plan: _Plan,
+) -> tuple[_Frame, _Problem]:
+    """Pose the problem for a caller's pairs, forming their differences a block at a time."""
+    scale = _starting_scale(X, plan.rng)
+    frame = _frame(scale, init, standardize).within_span(X, plan.rank)
+    blocks = _blocks(len(pairs), _PAIR_BLOCK // X.shape[1])
+
+    def differences(block: slice) -> _Array:
+        Z = _floats(X[pairs[block, 0]]) - X[pairs[block, 1]]
+        Z[np.abs(Z) > _WILD_DIFFERENCE * scale] = 0  # it says nothing, and would rule the loss
+        return frame.rows(Z)
+
+    typical = sum(np.sum(differences(block) ** 2) for block in blocks) / len(pairs) or 1.0
+    if b is None:
+        b = typical * np.where(similar, *_GIVEN_TARGETS)
+    elif standardize and init is None and b.any():
+        frame = frame._replace(scale=frame.scale * np.sqrt(typical / b.mean()))
+        typical = b.mean()
+    unit = b.mean() or typical
+    dtype = np.float32 if typical < _FLOAT32_RANGE * unit else np.float64
+    Z = np.concatenate([(differences(block) / np.sqrt(unit)).astype(dtype) for block in blocks])
+    return frame, _per_pair(Z, similar, b / unit, method, X.shape[1])
+
+
+# ======== 4. Plumbing ======================================================================
+
+# ---- Posing a problem and watching its solver
+
+_COLLAPSED = 1e-12  # a w below this, against M0's 1, is zero
+_MATRICES = 9  # of d x d that a fit holds at its peak
+
+
+class _Frame(NamedTuple):
+    """The coordinates in which M0 is the identity: ``x / scale``, then ``@ basis``."""
+
+    scale: _Array
+    basis: _Array | None = None
+    has_rest: bool = False  # the basis's last column stands for all directions outside it
+
+    def rows(self, X: _Array) -> _Array:
+        Z = X / self.scale
+        return Z if self.basis is None else Z @ self.basis
+
+    def within_span(self, X: _Array, rank: int | None) -> _Frame:
+        """With fewer rows than columns, narrow the frame to the rows' span."""
+        if len(X) >= X.shape[1] or self.basis is not None:
+            return self
+        # A repeated row adds a last direction, in which no two rows differ.
+        span = _span(_standardized(np.vstack([X, X[:1]]), self.scale))
+        return _Frame(self.scale, span, has_rest=rank is None or rank >= X.shape[1])
+
+    def metric(self, U: _Array, w: _Array) -> _Array:
+        """Express U diag(w) U' in the caller's units."""
+        root = (U if self.basis is None else self.basis @ U) * np.sqrt(w)
+        M = root @ root.T
+        if self.basis is not None and self.has_rest:
+            M += U[-1] ** 2 @ w * (np.eye(len(M)) - self.basis @ self.basis.T)
+        return M / np.outer(self.scale, self.scale)
+
+    def result(self, U: _Array, w: _Array) -> _Array:
+        if w.max() <= _COLLAPSED:
+            _warn(
+                "the metric is zero, as the regularizer outweighs the pairs: raise gamma",
+                UserWarning,
+            )
+        return self.metric(U, w)
+
+
+def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
+    """Choose M0, given the scale that would standardize the columns."""
+    if init is None:
+        return _Frame(scale if standardize else np.ones(len(scale)))
+    C = _check_init(init, len(scale))
+    scale, unseen = _resumed_scale(_floats(init), scale)
+    C = np.where(unseen | unseen[:, None], np.diag(C.diagonal()), C)  # new columns start alone
+    return _Frame(scale, components(C).T)
+
+
+def _per_pair(Z: _Array, similar: _Array, b: _Array, method: _Method, d: int) -> _Problem:
+    """Pose a problem whose gamma does not depend on its size: weigh the loss by d / pairs."""
+    method = method._replace(gamma=method.gamma * d / len(Z))
+    return _Problem(Z, np.where(similar, 1.0, -1.0), b, method)
+
+
+def _lowered(plan: _Plan, Z: _Array) -> int:
+    """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
+    d = Z.shape[1]
+    if plan.rank is None:
+        return d
+    sketch = _product(Z, plan.rng.standard_normal((d, min(plan.rank, d))))
+    values = np.linalg.svd(sketch, compute_uv=False)
+    return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
+
+
+class _Monitor:
+    """Counts and reports a fit's rounds. `export` turns U and w into the caller's result."""
+
+    def __init__(self, plan: _Plan, export: Callable[[_Array, _Array], Any]) -> None:
+        self.plan, self.export = plan, export
+        self.rounds, self.has_ended = 0, False
+
+    def stops(self, state: _State, settled: bool) -> bool:
+        self.rounds += 1
+        asked = self.plan.report(
+            self.rounds, partial(self.export, state.U, state.w), state.objective
+        )
+        self.has_ended = asked or settled or self.rounds == self.plan.max_iter
+        if self.has_ended and not (asked or settled):
+            message = f"the objective has not settled in {self.rounds} rounds"
+            _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+        return self.has_ended
+
+
+def _has_settled(history: list[float], window: int, tol: float) -> bool:
+    return len(history) > window and history[-window - 1] - history[-1] <= tol * abs(history[-1])
+
+
+def _product(A: _Array, B: _Array) -> _Array:
+    """Return ``A @ B`` in the precision of A, the large one."""
+    return A @ B.astype(A.dtype, copy=False)
+
+
+def _weighted(A: _Array, weights: _Array) -> _Array:
+    """Multiply each row of A by its weight, in the precision of A."""
+    return A * weights.astype(A.dtype)[:, None]
+
+
+def _rounding(A: _Array) -> float:
+    """Return the relative error to expect of a long sum in the precision of A."""
+    return 16 * float(np.finfo(A.dtype).eps)
+
+
+# ---- The starting scale, the same in both modules
+
+_SCALE_ROWS = 4096  # that the columns' scales are measured on
+_USUAL_SHARE = 0.95  # of a column's values, the nearest to its median, are taken to be sound
+_WILD = 10  # a value this many times as far out as those is left out of the scale
+_CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
+_CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
+_UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
+_NEGLIGIBLE = 1e-100
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed
+_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+
+
+def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
+    """Return how much two rows typically differ in each column, where they differ at all.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones.
+    """
+    n = X.shape[0]
+    sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
+    scale = _by_column(_typical_difference, sample)
+    unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
+    if unknown.any():
+        scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
+    return scale
+
+
+def _typical_difference(columns: _Array) -> _Array:
+    """Return the root of each column's variance over the chance that two rows differ in it."""
+    n, ordered = columns.shape[1], np.sort(columns)
+    is_new = np.diff(ordered, prepend=-np.inf) > 0
+    smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
+    chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
+
+    deviations = ordered - ordered[:, [n // 2]]
+    sizes = np.sort(np.abs(deviations))
+    suspects = np.ceil((1 - _USUAL_SHARE) * np.count_nonzero(sizes, axis=1)).astype(int)
+    usual = sizes[np.arange(len(sizes)), n - 1 - suspects]
+    sound = np.abs(deviations) <= _WILD * usual[:, None]  # not a code such as -9999
+    return np.sqrt(np.var(deviations, axis=1, where=sound) / (chance + _NEGLIGIBLE))
+
+
+def _z_scale(X: Any) -> _Array:
+    """Return the columns' standard deviations."""
+    return _by_column(lambda columns: np.std(columns - columns[:, :1], axis=1), X)
+
+
+def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
+    """Measure the spread of dense or sparse columns, a few at a time."""
+    transposed = X.T.tocsr() if sparse.issparse(X) else X.T
+    scale = np.empty(X.shape[1])
+    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // X.shape[0]):
+        columns = _floats(_dense(transposed[block]))
+        spread = spread_of(columns)
+        varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
+        scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
+    return scale
+
+
+def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+    """Give more weight to columns that clearly part the classes, and less to the others.
+
+    A useful column makes up more of the distance to an anchor's near dissimilar rows than
+    of that to its similar ones. A t-test over the anchors tells that from chance. With one
+    number a column to learn, it finds a few real columns among many, where a full matrix
+    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
+    """
+    for _ in range(_COLUMN_TESTS):
+        sample = draw()
+        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
+        anchors, near, D = _near_rows(space, sample.anchors)
+        if len(anchors):
+            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
+            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+            evidence = t - t.clip(-_CHANCE, _CHANCE)
+            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale
+
+
+@_jit
+def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
+    """For each anchor and column: its share of the dissimilar distances, less the similar."""
+    gain = np.zeros((len(anchors), E.shape[1]))
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
+            for column in range(E.shape[1]):
+                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
+    return gain
+
+
+def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
+    """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
+
+    A column that was constant when `init` was learned joins at an ordinary weight.
+    """
+    root = np.sqrt(np.abs(init.diagonal()))
+    weights = root * scale  # free of units
+    varying = weights[scale < _CONSTANT_SCALE]
+    heaviest = varying.max(initial=0)
+    unseen = weights <= _UNSEEN * heaviest
+    ordinary = np.median(varying[varying > _UNSEEN * heaviest]) if heaviest else 1.0
+    return 1 / np.where(unseen, ordinary / scale, root), unseen
+
+
+def _standardized(rows: Any, scale: _Array) -> Any:
+    """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
+    X = _divided(_centred(rows), scale)
+    X /= max(X.max(), -X.min()) or 1.0
+    return X
+
+
+def _centred(rows: Any) -> Any:
+    """Shift dense rows to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay
+    whole. Sparse rows are left where they are.
+    """
+    if sparse.issparse(rows):
+        return rows
+    few = np.sort(rows[:: len(rows) // 16 + 1], axis=0)
+    return np.subtract(rows, few[len(few) // 2], dtype=float, order="C")
+
+
+def _divided(rows: Any, scale: _Array) -> Any:
+    return rows @ sparse.diags(1 / scale) if sparse.issparse(rows) else rows / scale
+
+
+def _span(X: _Array) -> _Array:
+    """Return orthonormal columns that span a few wide rows."""
+    return np.linalg.qr((X[1:] - X[0]).T)[0]
+
+
+# ---- Neighbours, the same in both modules
+
+_SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
+_NEIGHBOURS = 9  # of each kind
+_NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
+_BLOCK_ENTRIES = 2**20  # of a temporary array
+
+
+class _Space:
+    """Rows E, sorted by class, whose Euclidean distances come a block at a time."""
+
+    def __init__(self, E: _Array, labels: _Array, n_jobs: int) -> None:
+        self.E, self.n_jobs = E, n_jobs
+        sizes = np.bincount(labels)
+        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
+        self.low = self.high - sizes[labels]
+
+    @property
+    def rounding(self) -> float:
+        """The error of a distance, as a share of the rows' squared norms."""
+        return (8 if self.E.dtype == np.float32 else 64) * float(np.finfo(self.E.dtype).eps)
+
+    def distances(self, rows: _Array) -> _Array:
+        return _pairwise(self.E[rows], self.E)
+
+    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
+        """Call ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
+
+        def work(block: slice) -> None:
+            rows = anchors[block]
+            D = self.distances(rows)
+            D[np.arange(len(rows)), rows] = 0
+            underflow = np.finfo(D.dtype).tiny / self.rounding
+            visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
+
+        blocks = _blocks(len(anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
+        if self.n_jobs == 1 or len(blocks) == 1:
+            for block in blocks:
+                work(block)
+        else:
+            with ThreadPoolExecutor(self.n_jobs) as pool:
+                list(pool.map(work, blocks))
+
+    def neighbours(self, anchors: _Array, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array]:
+        """Find each anchor's k nearest rows of both kinds, passing over its copies.
+
+        Returns the rows, (anchors, 2, k) and -1 where there are too few, and their
+        distances. `copies` then counts the dissimilar rows that were passed over.
+        """
+        near = np.full((len(anchors), 2, k), -1)
+        best = np.full(near.shape, np.inf, self.E.dtype)
+        low, high = self.low[anchors], self.high[anchors]
+        counts = []
+
+        def visit(b: slice, D: _Array, noise: _Array) -> None:
+            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+
+        self.scan(anchors, visit)
+        self.copies = sum(counts)
+        return near, np.where(near >= 0, best, 0).astype(float)
+
+
+@_jit
+def _find_nearest(
+    D: _Array,
+    low: _Array,
+    high: _Array,
+    noise: _Array,
+    near_copy: float,
+    near: _Array,
+    best: _Array,
+) -> int:
+    """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
+    copies = 0
+    for a in range(len(D)):
+        rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
+        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
+            copies += _keep_nearest(D[a], start, stop, float(noise[a]), rows, Q)
+        total = count = 0.0
+        for k in range(len(Q)):
+            if rows[k] >= 0:
+                total += Q[k]
+                count += 1
+        floor = noise[a] + near_copy * total / max(count, 1.0)
+        _keep_nearest(D[a], low[a], high[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+    return copies
+
+
+@_jit
+def _keep_nearest(
+    D: _Array, start: int, stop: int, floor: float, rows: _Array, best: _Array
+) -> int:
+    """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
+    last, passed_over = len(best) - 1, 0
+    worst = best[last]
+    for offset, distance in enumerate(D[start:stop]):
+        if distance >= worst:
+            continue
+        if distance <= floor:
+            passed_over += 1
+            continue
+        k = last
+        while k > 0 and best[k - 1] > distance:
+            best[k], rows[k] = best[k - 1], rows[k - 1]
+            k -= 1
+        best[k], rows[k] = distance, start + offset
+        worst = best[last]
+    return passed_over
+
+
+def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
+    """Return the anchors that have neighbours of both kinds, those rows, and their distances.
+
+    The search runs in float32, and `space.E` stays so, unless that takes many different rows
+    for copies, as it does in clusters far from the origin.
+    """
+    exact = space.E
+    for dtype in (np.float32, np.float64):
+        space.E = exact.astype(dtype, copy=False)
+        near, D = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        if space.copies <= len(anchors):
+            break
+    usable = (near[:, :, 0] >= 0).all(axis=1)
+    return anchors[usable], near[usable], D[usable]
+
+
+def _pairwise(A: Any, B: Any) -> _Array:
+    """Return the squared distances between dense or sparse rows: |a|^2 + |b|^2 - 2 a'b."""
+    aa, bb = _squared_norms(A), _squared_norms(B)
+    if sparse.issparse(A):
+        return aa[:, None] + bb - 2 * (A @ B.T).toarray()
+    # Two more columns put the whole sum into one product.
+    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
+    return left @ np.column_stack([B, np.ones_like(bb), bb]).T
+
+
+def _squared_norms(X: Any) -> _Array:
+    if sparse.issparse(X):
+        return np.asarray(X.multiply(X).sum(axis=1)).ravel()
+    return np.einsum("ij,ij->i", X, X)
 
 
 @_jit
@@ -908,153 +1397,66 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-@_jit
-def _keep_nearest(D: _Array, spans: _Array, floor: _Array, rows: _Array, distances: _Array) -> int:
-    """Keep each anchor's nearest columns of D inside its class and outside it, ascending.
+# ---- Sampling, the same in both modules
 
-    spans[a] is (0, its class's first column, the one past its last, n). Distances up to
-    `floor` are the anchor and its copies, which are counted and passed over.
-    """
-    last, copies = rows.shape[2] - 1, 0
-    for a in range(len(D)):
-        for part in range(3):
-            index, best = rows[a, 1 - part % 2], distances[a, 1 - part % 2]
-            worst, end = best[last], spans[a, part + 1]
-            for start in range(spans[a, part], end, 128):
-                hit = np.int32(start + 128 > end)
-                for j in range(0 if hit else 128):  # vectorises, and most runs end here
-                    hit |= np.int32(D[a, np.uint64(start + j)] < worst)
-                for j in range(start, min(start + 128, end) if hit else 0):
-                    x = D[a, np.uint64(j)]  # an unsigned index skips the test for wrap-around
-                    if x >= worst:
-                        continue
-                    if x <= floor[a]:
-                        copies += 1
-                    else:
-                        k = last
-                        while k > 0 and best[k - 1] > x:
-                            best[k], index[k] = best[k - 1], index[k - 1]
-                            k -= 1
-                        best[k], index[k] = x, j
-                        worst = best[last]
-    return copies
+_CANDIDATES = 2048  # rows of a sample, among which neighbours are sought
+_ANCHORS = 1024  # those of them whose neighbours are sought
+_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
+_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
+_PERCENTILE_ROWS = 1000
 
 
-class _Space:
-    """Rows ``E = Z @ root``, sorted by class, whose distances come a block at a time.
+class _Sample(NamedTuple):
+    """Rows sorted by class, and the anchors among them."""
 
-    A block is one matrix product, as ``|a - b|^2 = [a, 1, |a|^2] . [-2b, |b|^2, 1]``.
-    BLAS threads and ours slow each other down. So narrow products are cut into tiles
-    too small for BLAS to split, and run on our threads; wide ones are left to BLAS.
-    """
-
-    def __init__(
-        self, Z: _Array, root: _Array | None, labels: _Array, dtype: type, n_jobs: int | None
-    ) -> None:
-        n, d = Z.shape
-        self.n_jobs = n_jobs or (_cores() if d <= 64 else 1)
-        tiles = -(-n * (d + 2) // 4000) if d <= 64 else 1
-        padded = np.zeros((tiles, -(-n // tiles), d))
-        padded.reshape(-1, d)[:n] = Z
-        self.tiled = padded if root is None else padded @ root
-        self.E = self.tiled.reshape(padded.size // d, -1)[:n]
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
-        self.pack(dtype)
-
-    def pack(self, dtype: type) -> None:
-        """Lay out ``[-2b, |b|^2, 1]`` for every row b."""
-        E, norms = self.tiled, np.einsum("tij,tij->ti", self.tiled, self.tiled)
-        self.unit = 4.0 ** (np.frexp(norms.max())[1] // 2)  # keeps float32 in range, exactly
-        self.tiles: _Array = np.ones((*norms.shape, E.shape[2] + 2), dtype)
-        np.multiply(E, -2 / np.sqrt(self.unit), out=self.tiles[:, :, :-2], casting="same_kind")
-        self.tiles[:, :, -2] = norms / self.unit
-        self.rounding = (8 if dtype == np.float32 else 64) * float(np.finfo(dtype).eps)
-
-    def distances(self, rows: _Array) -> tuple[_Array, _Array]:
-        """Return D, with D[a, :n] in multiples of `unit`, and each row's rounding error."""
-        A = self.tiles.reshape(-1, self.tiles.shape[2])[rows]
-        A[:, :-2] *= -0.5
-        A[:, -2], A[:, -1] = 1, A[:, -2].copy()
-        D = np.empty((len(A), *self.tiles.shape[:2]), A.dtype)
-        np.matmul(A, self.tiles.transpose(0, 2, 1), out=D.transpose(1, 0, 2))
-        D = D.reshape(len(A), -1)
-        D[np.arange(len(A)), rows] = 0
-        return D, self.rounding * A[:, -1]
-
-    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
-        """Call ``visit(block, D, noise)`` with the `distances` of each block of anchors."""
-        n = len(self.E)
-        size = min(2**22 // n, 256) if len(self.tiles) == 1 else 128 if n < 2**13 else 32
-        blocks = _blocks(len(anchors), size)
-
-        def work(block: slice) -> None:
-            visit(block, *self.distances(anchors[block]))
-
-        if self.n_jobs == 1 or len(anchors) * n < 2**22:  # too little to pay for threads
-            for block in blocks:
-                work(block)
-        else:
-            with ThreadPoolExecutor(self.n_jobs) as pool:
-                list(pool.map(work, blocks))
-
-    def neighbours(self, anchors: _Array, k: int) -> tuple[_Array, _Array]:
-        """Find each anchor's k nearest rows in its class ([:, 0]) and outside it ([:, 1]).
-
-        Returns the rows, -1 where there are too few, and their distances.
-        """
-        low, high = self.low[anchors], self.high[anchors]
-        spans = np.column_stack([0 * low, low, high, np.full(len(low), len(self.E))])
-        rows = np.full((len(anchors), 2, k), -1)
-        distances = np.full(rows.shape, np.inf, self.tiles.dtype)
-        copies = []
-
-        def visit(block: slice, D: _Array, noise: _Array) -> None:
-            copies.append(_keep_nearest(D, spans[block], noise, rows[block], distances[block]))
-
-        self.scan(anchors, visit)
-        if sum(copies) > 2 * len(anchors) and self.tiles.dtype == np.float32:
-            self.pack(np.float64)  # far from the origin, float32 takes neighbours for copies
-            return self.neighbours(anchors, k)
-        return rows, distances.astype(float) * self.unit
+    X: Any
+    labels: _Array
+    anchors: _Array
 
 
 class _Classes:
     """Rows grouped by class, to be sampled again and again."""
 
     def __init__(self, labels: _Array) -> None:
-        self.order = np.argsort(labels, kind="stable")
+        self.labels = labels
+        narrow = labels.astype(np.min_scalar_type(labels.max(initial=0)))  # sorts by radix
+        self.order = np.argsort(narrow, kind="stable")
         sizes = np.bincount(labels)
         self.sizes = sizes[sizes > 0]
 
-    def sample(self, size: int, rng: np.random.Generator) -> _Array:
-        """Draw about `size` rows, sorted by class.
+    def whole(self, X: Any) -> _Sample:
+        """Return every row, and as anchors all that have a classmate."""
+        labels = self.labels[self.order]
+        return _Sample(X[self.order], labels, _with_partner(labels))
 
-        Classes get room in proportion, but a quarter of it is shared evenly, so a rare
-        one stays. Tiny classes come in fours or not at all, so rows keep a partner.
-        """
+    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
+        """Return a sample whose size does not grow with X."""
+        rows = self.sample(_CANDIDATES, rng)
+        labels = self.labels[rows]
+        able = _with_partner(labels)
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+
+    def sample(self, size: int, rng: np.random.Generator) -> _Array:
+        """Draw about `size` rows, sorted by class, giving classes room in proportion."""
         sizes, n = self.sizes, len(self.order)
         if n <= size:
             return self.order
         sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-        due = np.maximum(sizes * size / n, size / 4 / sharers)
-        quota = np.minimum(sizes, np.maximum(due, 4)).astype(np.int64)
-        quota *= rng.random(len(sizes)) * quota < due
-        of = np.repeat(np.arange(len(sizes)), quota)  # the class of each draw
-        nth = np.arange(len(of)) - (np.cumsum(quota) - quota)[of]
-        low, high = (nth + [[0], [1]]) * sizes[of] // quota[of]  # one draw from each stretch
-        return self.order[(np.cumsum(sizes) - sizes)[of] + rng.integers(low, high)]
+        due = np.maximum(size * sizes / n, size * _EVEN_SHARE / sharers)
+        quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
+        quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
+
+        # Cut each class into as many stretches as its quota, and draw a row from each.
+        class_of = np.repeat(np.arange(len(sizes)), quota)
+        stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
+        low = stretch * sizes[class_of] // quota[class_of]
+        high = (stretch + 1) * sizes[class_of] // quota[class_of]
+        return self.order[(np.cumsum(sizes) - sizes)[class_of] + rng.integers(low, high)]
 
 
 def _with_partner(labels: _Array) -> _Array:
     """Return the rows that are not alone in their class."""
     return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _pick_anchors(labels: _Array, rows: _Array, size: int, rng: np.random.Generator) -> _Array:
-    """Draw about `size` of the ascending `rows`, sparing rare classes."""
-    return rows[_Classes(labels[rows]).sample(size, rng)]
 
 
 def _random_partners(
@@ -1067,40 +1469,14 @@ def _random_partners(
 
 
 def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among 1,000 of them."""
-    E = E[rng.permutation(len(E))[:1000]]
-    E = E - E[0]
-    norms = np.einsum("ij,ij->i", E, E)
-    D = norms[:, None] + norms - 2 * E @ E.T
-    return np.percentile(D[np.triu_indices(len(E), 1)].clip(0), levels)
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    return np.percentile(_pairwise(E, E)[np.triu_indices(len(E), 1)].clip(0), levels)
 
 
-class _Moments:
-    """The columns' running mean and spread."""
+# ---- Small helpers, the same in both modules
 
-    def __init__(self, d: int) -> None:
-        self.count, self.mean, self.scatter = 0, np.zeros(d), np.zeros(d)
-
-    def add(self, X: _Array) -> _Moments:
-        """Take in dense rows, a block at a time so that X is never copied whole."""
-        for block in _blocks(len(X), 2**16 // X.shape[1]):
-            part = _floats(X[block])
-            shifted = part - part[0]  # a constant column is now exactly zero
-            offset = np.einsum("ij->j", shifted) / len(part)
-            scatter = np.einsum("ij,ij->j", shifted, shifted) - len(part) * offset**2
-            self.merge(len(part), part[0] + offset, scatter.clip(0))
-        return self
-
-    def merge(self, count: int, mean: _Array, scatter: _Array) -> None:
-        gap, share = mean - self.mean, count / (self.count + count)
-        self.scatter = self.scatter + scatter + gap**2 * self.count * share
-        self.mean, self.count = self.mean + gap * share, self.count + count
-
-    def scale(self, standardize: bool) -> _Array:
-        """Return ones, or standard deviations; a constant column gets its own size, or 1."""
-        spread, size = np.sqrt(self.scatter / self.count), np.abs(self.mean)
-        scale = np.where(spread > 1e-13 * size, spread, size)
-        return np.where(bool(standardize) & (scale > 1e-140), scale, 1.0)
+_Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
 def _blocks(n: int, size: int) -> list[slice]:
@@ -1112,36 +1488,49 @@ def _floats(X: Any) -> Any:
     return X if sparse.issparse(X) else np.ascontiguousarray(X, dtype=float)
 
 
+def _dense(A: Any) -> _Array:
+    return A.toarray() if sparse.issparse(A) else A
+
+
 def _factor(M: Any, d: int) -> _Array:
     """Return `components` of a metric that must suit d columns."""
     _check_metric(M, "M", d, definite=False)
     return components(M)
 
 
-def _cores() -> int:
-    """Count the cores that this process may use, heeding the usual thread variables."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [os.environ.get(f"{name}_NUM_THREADS", "") for name in ("OMP", "NUMBA")]
-    return max(1, min([cores or 1, *(int(limit) for limit in limits if limit.isdigit())]))
-
-
-def _reporter(verbose: bool, callback: _Callback) -> Callable[[_Progress], bool]:
+def _reporter(verbose: bool, callback: _Callback) -> _Report:
     """Return a function that reports a round, and tells whether the caller wants to stop."""
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function or None; got {callback!r}")
     began = time.perf_counter()
 
-    def report(progress: _Progress) -> bool:
+    def report(iteration: int, metric: Callable[[], Any], figure: Any) -> bool:
         if verbose:
-            news = f"{progress._fields[2]} {progress[2]:.6g}, {time.perf_counter() - began:.2f} s"
-            print(f"{__name__} round {progress.iteration}: {news}", file=sys.stderr)
-        answer = None if callback is None else callback(progress)
+            news = f"{_Progress._fields[2]} {figure:.6g}, {time.perf_counter() - began:.2f} s"
+            print(f"{__name__} round {iteration}: {news}", file=sys.stderr)
+        if callback is None:
+            return False  # and the metric, which may be large, is never built
+        answer = callback(_Progress(iteration, metric(), figure))
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
     return report
 
 
-# ---- Input checks, the same in both modules ------------------------------------------
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called this module."""
+    frame, level = sys._getframe(), 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+# ---- Input checks, the same in both modules
+
+_MOST_VALUE = 1e140  # sums of squares stay finite below this
+_MOST_COLUMNS = 12_000
+_MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
+_ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
 
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
@@ -1149,7 +1538,7 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     if sparse.issparse(value):
         raise TypeError(
             f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
-            "use ldmlt.fit_compressed and ldmlt.transform(..., reduced=True)"
+            "use ldmlt.fit_compressed, then ldmlt.distances or transform(..., reduced=True)"
         )
     dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
     if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
@@ -1162,40 +1551,61 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
         hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
         hint = hint if (ndim, array.ndim) == (2, 1) else ""
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
-    if np.ma.is_masked(value) and isinstance(value, np.ma.MaskedArray):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
-    if array.dtype == object:
+    if array.dtype.kind in "OSTU":
         array = _unbox(array, name)
     if array.dtype.kind not in "biuf":
-        kind = {"c": "complex", "U": "text", "S": "text"}.get(array.dtype.kind, "other")
-        seen = f"{kind} values ({array.dtype}) such as {array.ravel()[:3].tolist()}"
+        seen = f"{array.dtype} values such as {array.ravel()[:3].tolist()}"
         raise TypeError(f"{name} must hold real numbers; got {seen}")
     if array.dtype.kind == "f" and array.size:
-        for block in _blocks(len(array), 2**16 * len(array) // array.size):
+        for block in _blocks(len(array), _BLOCK_ENTRIES // 16 * len(array) // array.size):
             part = array[block]
-            if not -1e140 < float(part.min()) <= float(part.max()) < 1e140:
-                place = np.argwhere(~(np.abs(part.astype(float)) < 1e140))[0]
+            if not -_MOST_VALUE < float(part.min()) <= float(part.max()) < _MOST_VALUE:
+                place = np.argwhere(~(np.abs(part.astype(float)) < _MOST_VALUE))[0]
                 place[0] += block.start
                 raise _not_finite(name, place.tolist(), array[tuple(place)])
     return array
 
 
 def _unbox(array: _Array, name: str) -> _Array:
-    """Convert Python objects, as a table of mixed columns gives, to floats."""
-    odd = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, numbers.Real)}
-    for place, item in np.ndenumerate(array) if odd - {np.bool_} else ():
+    """Convert Python objects to floats, or name the cell that is to blame.
+
+    One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
+    number is named only if no cell is worse.
+    """
+    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
+        return array.astype(float)
+    culprit = None
+    for place, item in np.ndenumerate(array.astype(object)):
         if _is_missing(item):
             raise _not_finite(name, list(place), item)
         if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
-            seen = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
-            raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
+            readable = isinstance(_spelling(item), Decimal)
+            if culprit is None or not readable:
+                culprit = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
+            if not readable:
+                break
+    if culprit:
+        raise TypeError(f"{name} must hold real numbers, not text or other values; {culprit}")
     return array.astype(float)
+
+
+def _spelling(item: Any) -> str | Decimal:
+    """Return what a value says, whatever its type, case and spacing."""
+    text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    try:
+        number = Decimal(text)
+    except ArithmeticError:
+        return text
+    return number if number.is_finite() else text
 
 
 def _not_finite(name: str, place: list[int], value: Any) -> ValueError:
     where = f"row {place[0]}, column {place[1]}" if len(place) == 2 else f"row {place[0]}"
     return ValueError(
-        f"{name} must be finite (no NaN, no infinity, below 1e140), "
+        f"{name} must be finite (no NaN, no infinity, below {_MOST_VALUE:g}), "
         f"but {name}{place} is {value} ({where})"
     )
 
@@ -1216,10 +1626,12 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
 
 
 def _check_width(d: int) -> None:
-    if d > _MAX_COLUMNS:
+    if d > _MOST_COLUMNS:
+        each = 8 * d * d / 2**30
         raise ValueError(
-            f"{d:,} columns need {8 * d * d / 2**30:,.1f} GiB for each dense matrix, and the "
-            f"limit is {_MAX_COLUMNS:,} columns: use ldmlt.fit_compressed"
+            f"a dense fit on {d:,} columns needs about {_MATRICES * each:,.0f} GiB ({_MATRICES} "
+            f"matrices of {each:,.1f} GiB), and the limit is {_MOST_COLUMNS:,} columns: "
+            "use ldmlt.fit_compressed"
         )
 
 
@@ -1232,10 +1644,11 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         labels = labels[:, 0]
     if labels.shape != (n,):
         raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
+    missing = np.zeros(n, bool)
     if labels.dtype.kind in "OT":
         missing = np.fromiter(map(_is_missing, labels), bool, n)
-    else:
-        missing = ~np.isfinite(labels) if labels.dtype.kind in "fcmM" else np.zeros(n, bool)
+    elif labels.dtype.kind in "fcmM":
+        missing = ~np.isfinite(labels)
     if isinstance(y, np.ma.MaskedArray):
         missing |= np.ma.getmaskarray(y).ravel()
     for row in np.flatnonzero(missing)[:1]:
@@ -1243,37 +1656,78 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     return labels
 
 
-def _encode(labels: _Array) -> _Array:
-    """Number classes in order of appearance, so that their names cannot matter."""
-    if labels.dtype == object:
+def _encode(y: _Array) -> tuple[_Array, _Array]:
+    """Number classes in order of appearance, so that their names cannot matter; return both."""
+    if y.dtype == object:
         codes: dict[Any, int] = {}
-        return np.array([codes.setdefault(label, len(codes)) for label in labels], np.int64)
-    _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+        labels = np.array([codes.setdefault(label, len(codes)) for label in y], np.int64)
+        return labels, np.fromiter(codes, object)
+    _, first, inverse = np.unique(y, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[inverse], y[np.sort(first)]
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from."""
-    labels = _check_labels(y, n)
-    codes = _encode(labels)
-    sizes = np.bincount(codes)
-    if len(sizes) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {labels[:1].tolist()[0]!r}")
-    alone = np.count_nonzero(sizes == 1)
-    if alone == n or (labels.dtype.kind == "f" and 2 * alone > n and (labels % 1).any()):
-        raise ValueError(
-            f"y must hold classes, but {alone} of {n} rows are each their own class, as with "
-            f"a regression target or an id; it starts {labels[:3].tolist()}"
-        )
-    return codes
+    labels, names = _encode(_check_labels(y, n))
+    if len(names) < 2:
+        raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
+    if len(names) == n:
+        raise _not_classes(n, n, names)
+    _refuse_regression_target(labels, names)
+    _warn_of_odd_labels(names)
+    return labels
+
+
+def _refuse_regression_target(labels: _Array, names: _Array) -> None:
+    """Refuse fractional labels of which most occur only once."""
+    alone = int(np.sum(np.bincount(labels) == 1))
+    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES
+    if names.dtype.kind == "f" and (names % 1).any() and many and 2 * alone > len(labels):
+        raise _not_classes(alone, len(labels), names)
+
+
+def _not_classes(alone: int, n: int, names: _Array) -> ValueError:
+    return ValueError(
+        f"y must hold classes, but {alone} of {n} rows are each their own class, as with an id "
+        f"or a regression target (use ldmlt.fit_regression); it starts {names[:3].tolist()}"
+    )
+
+
+def _warn_of_odd_labels(names: _Array) -> bool:
+    """Warn, once, of class names that may be a mistake; tell whether there were any."""
+    if names.dtype.kind in "biu":
+        return False
+    doubt, fractional = "", False
+    spelled: dict[Any, Any] = {}
+    for name in names.tolist():
+        spelling = _spelling(name)
+        if spelling in spelled:
+            first = spelled[spelling]
+            doubt = f"both {first!r} ({type(first).__name__}) and {name!r} ({type(name).__name__})"
+            doubt += ", which count as two classes; if they are one, spell them alike"
+        elif spelling in ("", "nan"):
+            doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
+        spelled[spelling] = name
+        fractional |= isinstance(spelling, Decimal) and spelling != spelling.to_integral_value()
+    if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
+        doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
+        doubt += "for a regression target use ldmlt.fit_regression"
+    if doubt:
+        _warn(f"y holds {doubt}", UserWarning)
+    return bool(doubt)
 
 
 def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     """Return (m, width) row numbers below n."""
-    empty = isinstance(value, list | tuple) and not value
-    rows = _check_array(np.empty((0, width)) if empty else value, name, 2)
+    if isinstance(value, list | tuple) and not value:
+        return np.empty((0, width), np.int64)
+    wanted = f"{name} must be (m, {width}) row indices of X, not the rows themselves"
+    try:
+        rows = _check_array(value, name, 2)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{wanted}: {error}") from None
     if rows.shape[1] != width or rows.dtype == bool:
-        raise ValueError(f"{name} must be (m, {width}) row indices; got {rows.dtype} {rows.shape}")
+        raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     for place in np.argwhere((rows < 0) | (rows >= n) | (rows % 1 != 0))[:1]:
         seen = f"{name}{place.tolist()} is {rows[tuple(place)]}"
         raise ValueError(f"{name} must hold whole row indices from 0 to {n - 1}; {seen}")
@@ -1292,19 +1746,27 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
-    if np.abs(C - C.T).max() > 1e-6:
-        i, j = np.argwhere(np.abs(C - C.T) > 1e-6)[0]
+    if np.abs(C - C.T).max() > _SLACK:
+        i, j = np.argwhere(np.abs(C - C.T) > _SLACK)[0]
         fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -1e-6 * np.sqrt(d):
+    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -_SLACK * np.sqrt(d):
         fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
     else:
         return (C + C.T) / 2, root
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
     sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
-    real = sizes > 1e-11 * sizes.max()
+    real = sizes > _ROUNDING_ROW * sizes.max()
     if sizes[~real].any():
         return _check_metric(matrix * np.outer(real, real), name, d, definite)
     raise ValueError(f"{name} must be {fault}")
+
+
+def _check_init(init: Any, d: int) -> _Array:
+    """Return a starting metric, scaled to a unit diagonal."""
+    C, _ = _check_metric(init, "init", d)
+    if not C.any():
+        raise ValueError("init is all zero; it must measure some distance")
+    return C
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
@@ -1312,20 +1774,16 @@ def _check_basis(basis: Any, name: str, d: int) -> _Array:
     U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
     if len(U) != d or not 1 <= U.shape[1] <= d:
         raise ValueError(f"{name} must have shape ({d}, l) with l from 1 to {d}; got {U.shape}")
-    if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 1e-5:
+    if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 10 * _SLACK:
         raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
     return U
 
 
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not low < float(value) < high
-    ):
-        raise ValueError(
-            f"{name} must be a number in the open range ({low}, {high}); got {value!r}"
-        )
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not low < float(value) < high:
+        allowed = f"a number in the open range ({low}, {high})"
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
     return float(value)
 
 
@@ -1345,13 +1803,20 @@ def _check_tol(tol: Any) -> None:
         raise ValueError(f"tol must be at least 0; got {tol!r}")
 
 
-def _check_jobs(n_jobs: Any) -> int | None:
-    """Return a thread count, or None to choose one; -1 is every core, -2 all but one."""
+def _check_jobs(n_jobs: Any) -> int:
+    """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
     if n_jobs is None:
-        return None
+        return 1
     if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
         raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
     return int(n_jobs if n_jobs > 0 else max(_cores() + 1 + n_jobs, 1))
+
+
+def _cores() -> int:
+    """Count the cores that this process may use, heeding the usual thread variables."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    return max(min(cores, int(limit)), 1) if limit.isdigit() else cores
 
 
 def _check_seed(random_state: Any) -> np.random.Generator:
@@ -1364,7 +1829,7 @@ def _check_seed(random_state: Any) -> np.random.Generator:
         raise ValueError(f"random_state must be {allowed}; got {random_state!r}") from None
 
 
-# ---- Input checks of this module alone -----------------------------------------------
+# ---- Input checks of this module alone
 
 
 class _Method(NamedTuple):
@@ -1374,6 +1839,7 @@ class _Method(NamedTuple):
     hinge: bool
     regularizer: _Regularizer
     gamma: float
+    tol: float
     block_size: int | None
 
 
@@ -1382,12 +1848,14 @@ class _Plan(NamedTuple):
 
     rank: int | None
     max_iter: int
-    tol: float
-    n_jobs: int | None
+    n_jobs: int
     rng: np.random.Generator
+    report: _Report
 
 
-def _check_method(solver: str, loss: str, regularizer: Any, gamma: Any, block_size: Any) -> _Method:
+def _check_method(
+    solver: str, loss: str, regularizer: Any, gamma: Any, tol: Any, block_size: Any
+) -> _Method:
     _check_choice(solver, "solver", ("batch", "online"))
     _check_choice(loss, "loss", ("squared_hinge", "hinge"))
     if callable(regularizer):
@@ -1403,13 +1871,12 @@ def _check_method(solver: str, loss: str, regularizer: Any, gamma: Any, block_si
     if block_size is not None:
         _check_count(block_size, "block_size")
         if solver != "online" or block_size < 2:
-            raise ValueError(
-                f"block_size needs solver='online' and 2 or more rows; got {block_size}"
-            )
-    weight = _check_number(gamma, "gamma", 0)
-    return _Method(
-        solver == "online", loss == "hinge", function, weight, block_size and int(block_size)
-    )
+            needs = "solver='online' and 2 or more rows"
+            raise ValueError(f"block_size needs {needs}; got {block_size}")
+        block_size = int(block_size)
+    gamma = _check_number(gamma, "gamma", 0)
+    _check_tol(tol)
+    return _Method(solver == "online", loss == "hinge", function, gamma, tol, block_size)
 
 
 def _check_regularizer(function: Callable[..., Any]) -> _Regularizer:
@@ -1428,12 +1895,19 @@ def _check_regularizer(function: Callable[..., Any]) -> _Regularizer:
     return checked
 
 
-def _check_plan(rank: Any, max_iter: int, tol: float, n_jobs: Any, random_state: _Seed) -> _Plan:
+def _check_plan(
+    rank: int | None,
+    max_iter: int,
+    n_jobs: int | None,
+    random_state: _Seed,
+    verbose: bool,
+    callback: _Callback,
+) -> _Plan:
     if rank is not None:
         _check_count(rank, "rank")
     _check_count(max_iter, "max_iter")
-    _check_tol(tol)
-    return _Plan(rank, max_iter, tol, _check_jobs(n_jobs), _check_seed(random_state))
+    rng, report = _check_seed(random_state), _reporter(verbose, callback)
+    return _Plan(rank, max_iter, _check_jobs(n_jobs), rng, report)
 
 
 def _check_similar(labels: Any, name: str, m: int) -> _Array:

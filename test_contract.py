@@ -48,7 +48,7 @@ def each(name, functions):
 
 
 LABELLED = [ldmlt.fit, smml.fit, ldmlt.fit_compressed, from_stream]
-FRIENDLY = [*LABELLED, from_triplets, from_pairs]
+FRIENDLY = [*LABELLED, ldmlt.fit_regression, from_triplets, from_pairs]
 labelled, friendly = each("fit", LABELLED), each("fit", FRIENDLY)
 every_setting = each("fit", [*FRIENDLY, ldmlt_paper, smml_paper])
 both = pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
@@ -123,7 +123,7 @@ def test_the_names_of_classes_change_nothing(fit):
     M = np.asarray(fit(X, y))
     for names in (["no", "yes"], [False, True], [-1, 1], [1, -1], [0.5, 7.25], [b"a", b"b"]):
         assert_array_equal(np.asarray(fit(X, np.array(names)[y])), M)
-    assert_array_equal(np.asarray(fit(X, [[1, "1"][c] for c in y])), M)
+    assert_array_equal(np.asarray(fit(X, [[1, "a"][c] for c in y])), M)
     assert_array_equal(np.asarray(fit(X, y[:, None])), M)
 
 
@@ -216,6 +216,101 @@ def test_rank_is_lowered_to_what_the_data_have():
     X = np.c_[X, X @ np.ones((3, 4))]
     assert ldmlt.fit_compressed(X, y, rank=50).U.shape == (7, 3)
     assert len(smml.components(smml.fit(X, y, rank=50))) <= 3
+
+
+# ---- Messy data
+
+from_labels = each("fit", [ldmlt.fit, smml.fit])
+
+
+def starting_metric(fit, X, y):
+    """Fit with learning all but switched off."""
+    return np.asarray(fit(X, y, **{"gamma" if fit in (smml.fit, from_pairs) else "alpha": 1e-9}))
+
+
+@friendly
+@pytest.mark.parametrize("n", [400, 20_000])
+def test_the_start_is_z_scores_but_gives_all_binary_columns_one_scale(fit, n, rng):
+    y, rows = np.arange(n) % 2, np.arange(n)
+    X = np.c_[rng.normal(size=(n, 2)) * [1, 50], rows < n // 2, rows % 25 == 3, rows == 7]
+    weights = starting_metric(fit, X, y).diagonal()
+    expected = np.r_[1 / X[:, :2].var(axis=0), 2, 2, 2]
+    if fit is from_stream and n > 400:  # it sees only samples, and these lack the lone 1
+        weights, expected = weights[:4], expected[:4]
+    assert_allclose(weights / weights[2], expected / 2, rtol=0.1 if n > 400 else 0.01)
+
+
+@friendly
+def test_a_few_cells_of_a_missing_value_code_do_little_harm(fit, rng):
+    X, y = hidden_classes(n=600)
+    coded = np.where(rng.random(X.shape) < 0.01, -9999, X)
+    assert nn_error(X, y, fit(coded, y)) < 0.7 * nn_error(X, y)
+
+
+@labelled
+def test_wrong_labels_do_not_stop_learning(fit, rng):
+    X, y = hidden_classes(n=900)
+    wrong = np.where(rng.random(900) < 0.2, (y + rng.integers(1, 3, 900)) % 3, y)
+    assert nn_error(X, y, fit(X, wrong)) < 0.6 * nn_error(X, y)
+
+
+@labelled
+def test_near_copies_do_not_stop_learning(fit, rng):
+    X, y = hidden_classes()
+    copies = np.repeat(X, 12, axis=0) + 0.01 * rng.normal(size=(3600, 8))
+    assert nn_error(X, y, fit(copies, np.repeat(y, 12))) < nn_error(X, y) / 2
+
+
+@from_labels
+@pytest.mark.parametrize("n", [100, 600])
+def test_a_few_real_columns_are_found_among_many(fit, n, rng):
+    y = np.arange(n + 500) % 2
+    X = rng.normal(size=(len(y), 150))
+    X[:, :3] += 1.6 * y[:, None]
+    weights = fit(X[:n], y[:n]).diagonal()
+    assert weights[:3].min() > 2.5 * np.median(weights)
+
+
+@each("fit", [ldmlt.fit, smml.fit, from_triplets, from_pairs, from_stream, ldmlt_paper])
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_a_column_that_was_constant_counts_for_nothing_until_it_is_learned(fit, unit, rng):
+    X, y = hidden_classes()
+    first = works(fit, np.c_[X, np.full(300, 5.0)], y)
+    noisy = np.c_[X, unit * rng.normal(size=300)]
+    assert nn_error(noisy, y, first) == nn_error(X, y, first[:8, :8])
+    if fit is not ldmlt_paper:
+        assert nn_error(noisy, y, fit(noisy, y, init=first)) < nn_error(X, y) / 2
+        telling = np.c_[rng.normal(size=(300, 8)), unit * (y + 0.1 * rng.normal(size=300))]
+        assert nn_error(telling, y, fit(telling, y, init=first)) < 0.2
+
+
+@each("fit", [*LABELLED, ldmlt.disorder])
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (" red oak ", "' red oak '"),
+        ("Red Oak", "'Red Oak'"),
+        ("red\N{NO-BREAK SPACE}oak", "two classes"),
+        (7, r"7 \(int\)"),
+        ("7.0", "'7.0'"),
+        (" ", "means none"),
+        ("nan", "means none"),
+    ],
+)
+def test_odd_labels_get_one_warning(fit, odd, message):
+    y = [odd, odd, *["red oak", "7"] * 14]
+    with pytest.warns(UserWarning, match=message) as caught:
+        fit(X0, y)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@labelled
+@pytest.mark.parametrize("dtype", [float, object, str])
+def test_a_target_with_repeated_fractions_gets_one_warning(fit, dtype):
+    X, _ = hidden_classes()
+    with pytest.warns(UserWarning, match="fit_regression") as caught:
+        fit(X, np.round(X[:, 0], 1).astype(dtype))
+    assert len(caught) == 1
 
 
 # ---- Options
@@ -318,6 +413,7 @@ TAKE_X = {
     "incremental_svd": lambda X: ldmlt.incremental_svd([X], 2),
     "ldmlt.transform": lambda X: ldmlt.transform(X, HALF),
     "smml.transform": lambda X: smml.transform(X, HALF),
+    "distances": lambda X: ldmlt.distances(X, X0, HALF),
     "components": lambda X: smml.components(HALF, X=X),
     "solve": lambda X: smml.solve(X, Y0 == 0, (1, 2), gamma=1),
 }
@@ -339,6 +435,8 @@ def test_bad_rows(name):
         (spoiled(X0, (5, 1), "1.5", object), r"text.*\[5, 1\]"),
         (np.ma.masked_equal(X0, X0[2, 1]), r"[XZ]\[2, 1\] is masked"),
         (X0.astype(str), "text"),
+        (spoiled(X0, (17, 1), "#DIV/0!", str), r"\[17, 1\] is '#DIV/0!'"),
+        (spoiled(X0.astype(str), (9, 2), "1,5", object).tolist(), r"\[9, 2\] is '1,5'"),
         (X0 + 1j, "complex"),
         (X0[:, 0], r"2-D.*\(30,\)"),
         (X0[:, :, None], "2-D"),
@@ -364,7 +462,7 @@ def test_bad_labels(fit, rng):
         (["a", "b", np.nan] * 10, r"y\[2\] is nan"),
         (np.full(30, "cat"), "one class, 'cat'"),
         (np.arange(30), "own class"),
-        (spoiled(rng.normal(size=30), [0, 1], 0.5), "regression"),
+        (spoiled(rng.normal(size=30), [0, 1], 0.5), "fit_regression"),
         (Y0[:29], r"30.*\(29,\)"),
         (np.eye(3)[Y0], r"1-D.*\(30, 3\)"),
         (None, "1-D"),
@@ -387,6 +485,14 @@ def test_bad_indices(index):
             call()
 
 
+def test_rows_given_in_place_of_their_indices():
+    with pytest.raises(ValueError, match="row indices"):
+        smml.fit_pairs(X0, X0.reshape(15, 2, 3), np.arange(15) % 2)
+    for rows in (X0.reshape(10, 3, 3), X0, X0[:, :2], [0, 1, 2]):
+        with pytest.raises(ValueError, match="row indices"):
+            ldmlt.fit_triplets(X0, rows)
+
+
 @pytest.mark.parametrize(
     ("M", "message"),
     [
@@ -402,6 +508,7 @@ def test_bad_metrics(M, message):
         lambda: smml.fit(X0, Y0, init=M),
         lambda: ldmlt.disorder(X0, Y0, M),
         lambda: ldmlt.transform(X0, M),
+        lambda: ldmlt.distances(X0, X0, M),
         lambda: smml.transform(X0, M),
         lambda: ldmlt.components(M, X=X0),
         lambda: ldmlt.update(M, X0, [], rho=1, alpha=0.1),
@@ -448,7 +555,7 @@ def test_too_many_columns_are_refused_before_anything_large(fit):
     X, y = np.zeros((4, 12_001)), np.arange(4) % 2
 
     def attempt():
-        with pytest.raises(ValueError, match="12,000.*fit_compressed"):
+        with pytest.raises(ValueError, match=r"about 1\d GiB.*12,000.*fit_compressed"):
             fit(X, y)
 
     assert peak_bytes(attempt) < 2**22
@@ -461,6 +568,8 @@ SMML_KEYWORDS = "rank solver loss regularizer gamma max_iter tol block_size n_jo
 CYCLE_KEYWORDS = f"strategy alpha max_iter tol init n_jobs {FRIENDLY_KEYWORDS}"
 RELEASED = {  # the arguments that go by position, then the keywords; "!" marks a required one
     ldmlt.fit: ("X! y!", CYCLE_KEYWORDS),
+    ldmlt.fit_regression: ("X! y!", CYCLE_KEYWORDS.removeprefix("strategy")),
+    ldmlt.distances: ("X! Y! M!", ""),
     ldmlt.fit_triplets: ("X! triplets!", f"alpha max_iter init {FRIENDLY_KEYWORDS}"),
     ldmlt.fit_compressed: ("X! y!", f"rank basis {CYCLE_KEYWORDS}"),
     ldmlt.fit_stream: ("chunks!", f"basis alpha init n_jobs {FRIENDLY_KEYWORDS}"),
@@ -508,3 +617,15 @@ def test_paper_and_the_callbacks_fields_are_frozen():
         seen = []
         module.fit(X0, Y0, callback=seen.append)
         assert seen[0]._fields == ("iteration", "metric", last)
+
+
+def test_metrics_stored_in_format_1_keep_their_distances(tmp_path):
+    U, F, scale = np.array([[0.6], [0.8]]), np.array([[5.0]]), np.array([1.0, 2.0])
+    M = np.array([[2.44, 0.96], [0.96, 0.89]])  # the same metric, worked out by hand
+    np.savez(tmp_path / "compressed.npz", U=U, F=F, scale=scale)
+    np.save(tmp_path / "dense.npy", M)
+    with np.load(tmp_path / "compressed.npz") as file:
+        stored = ldmlt.CompressedMetric(**file), np.load(tmp_path / "dense.npy")
+    for metric in stored:
+        assert_allclose(np.asarray(metric), M)
+        assert np.sum(ldmlt.transform([[1, 1]], metric) ** 2) == pytest.approx(5.25)

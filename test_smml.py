@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.linalg import sqrtm
+from scipy.linalg import null_space, sqrtm
 from scipy.optimize import minimize
 from scipy.spatial.distance import pdist
 
-import ldmlt
 import smml
 from conftest import hidden_classes, nn_error, orthonormal, peak_bytes, random_metric
 
@@ -59,7 +58,7 @@ def slsqp_optimum(Z, similar, b, gamma, loss, regularizer):
 
 def problem(loss="squared_hinge", regularizer="frobenius", d=6):
     Z, similar, b = constraints(d=d)
-    method = smml._check_method("batch", loss, regularizer, 2.0, None)
+    method = smml._check_method("batch", loss, regularizer, 2.0, 0, None)
     return smml._Problem(Z, np.where(similar, 1.0, -1.0), b, method, 0.2 * (loss == "hinge"))
 
 
@@ -74,6 +73,17 @@ def test_cayley_is_equation_1(d, p, rng):
         assert_allclose(V, naive_cayley(U, G, tau), atol=1e-10)
         assert_allclose(V.T @ V, np.eye(p), atol=1e-10)
     assert_allclose((smml.cayley(U, G, 1e-7) - U) / 1e-7, U @ G.T @ U - G, atol=1e-4)
+
+
+@pytest.mark.parametrize(("d", "p"), [(20, 3), (7, 3), (5, 3), (5, 5)])
+@pytest.mark.parametrize("kind", ["along U", "turning", "any"])
+def test_cayley_stays_on_the_manifold_under_a_huge_gradient(kind, d, p, rng):
+    U, G = orthonormal(d, p, rng), rng.normal(size=(d, p))
+    huge = {"along U": U, "turning": U @ rng.normal(size=(p, p)), "any": G[::-1]}[kind]
+    V = smml.cayley(U, 1e8 * huge + G, 1.0)
+    assert_allclose(V.T @ V, np.eye(p), atol=1e-12)
+    if kind == "along U":  # that part drops out of A
+        assert_allclose(V, naive_cayley(U, G, 1.0), atol=1e-6)
 
 
 @pytest.mark.parametrize(("s", "b", "violated"), [(1, 0.5, True), (-1, 30, True), (1, 30, False)])
@@ -129,10 +139,11 @@ def test_gradients_agree_with_finite_differences(loss, regularizer, p, rng):
         return task.objective((task.Z @ U) ** 2 @ w, w)
 
     numeric = [(value(U, w + h * e) - value(U, w - h * e)) / (2 * h) for e in np.eye(p)]
-    assert_allclose(smml._newton_step(task, (task.Z @ U) ** 2, w)[0], numeric, atol=1e-5)
+    state = smml._State(U, w, (task.Z @ U) ** 2 @ w, value(U, w))
+    assert_allclose(smml._newton_step(task, (task.Z @ U) ** 2, state)[0], numeric, atol=1e-5)
     G = rng.normal(size=(6, p))
     move = np.vstack([U.T @ G - G.T @ U, G - U @ U.T @ G])
-    gradient = smml._u_gradient(task, U, task.Z @ U, w)[0]
+    gradient = smml._u_gradient(task, state)[0]
     slope = (value(smml.cayley(U, G, -h), w) - value(smml.cayley(U, G, h), w)) / (2 * h)
     assert np.sum(gradient * move[: len(gradient)]) == pytest.approx(slope, rel=1e-5)
 
@@ -187,7 +198,26 @@ def test_every_round_stays_on_the_manifold(options, gamma, rank):
         assert w[-1] >= 0 and (np.diff(w) <= 0).all()
         assert value == pytest.approx(objective(U, w, *data, gamma, options.get("loss")))
     values = np.array([progress.objective for progress in seen])
-    assert "loss" in options or (np.diff(values) <= 1e-13 * values[1:]).all()
+    if not options:  # the batch solver on problem (3) reports where it stands, not its best
+        assert (np.diff(values) <= 1e-13 * values[1:]).all()
+
+
+def test_online_epochs_turn_u_to_where_w_alone_cannot_go(rng):
+    """At rank 1 the start is a direction; the online solver must find a much better one."""
+    X, y = hidden_classes()
+    seen = []
+    smml.fit(X, y, rank=1, **smml.PAPER, callback=seen.append)
+    direction = np.linalg.eigh(seen[-1].metric)[1][:, -1]
+    assert seen[-1].objective < 0.95 * seen[0].objective
+    assert abs(direction @ np.linalg.eigh(seen[0].metric)[1][:, -1]) < 0.9
+
+
+def test_the_solver_gives_the_same_result_in_any_blocks_of_pairs(monkeypatch):
+    data = constraints(m=90, d=9)
+    whole = smml.solve(*data, gamma=1, rank=3)
+    monkeypatch.setattr(smml, "_PAIR_BLOCK", 9 * 7)
+    U, w = smml.solve(*data, gamma=1, rank=3)
+    assert_allclose(U * w @ U.T, whole[0] * whole[1] @ whole[0].T, atol=1e-7)
 
 
 def test_a_callers_regularizer():
@@ -274,15 +304,54 @@ def test_fit_learns_with_every_option(options):
     assert nn_error(X, y, M) < 0.6 * nn_error(X, y)
 
 
-def test_paper_is_the_setting_of_section_4(monkeypatch):
+def test_paper_poses_the_problem_of_section_4():
+    """With next to no learning, the objective is the loss of M0 on the paper's pairs."""
     X, y = hidden_classes()
-    seen, online = [], smml._online
-    monkeypatch.setattr(smml, "_online", lambda *a: seen.append(a[0]) or online(*a))
-    M = smml.fit(X, y, standardize=False, **smml.PAPER)
-    (task,), (near, far) = seen, np.percentile(pdist(X, "sqeuclidean"), [1, 99])
-    assert_allclose(task.b, np.where(task.s > 0, near, far) / ((near + far) / 2))
-    assert len(task.s) == 900 and task.s.sum() == 0
-    assert ldmlt.disorder(X, y, M).sum() < ldmlt.disorder(X, y).sum()
+    X *= np.arange(1, 9)
+    D, same = pdist(X / X.std(axis=0), "sqeuclidean"), pdist(y[:, None]) == 0
+    near, far = np.percentile(D, [1, 99])
+    losses = np.maximum(D[same] - near, 0) ** 2, np.maximum(far - D[~same], 0) ** 2
+    expected = 8 * (losses[0].mean() + losses[1].mean()) / 2 / ((near + far) / 2) ** 2
+    seen = []
+    for seed in range(10):
+        smml.fit(X, y, gamma=1e-9, **smml.PAPER, random_state=seed, callback=stop_after(seen))
+    assert np.mean([p.objective for p in seen]) / 1e-9 == pytest.approx(expected, rel=0.02)
+
+
+def stop_after(seen):
+    return lambda progress: seen.append(progress) or True
+
+
+def test_paper_starts_from_a_random_point_of_the_manifold():
+    X, y = hidden_classes()
+    X[:, 0] *= 30  # any start that looked at the data would lie along this column
+    options = smml.PAPER | {"rank": 1, "gamma": 1e-9, "standardize": False}
+    starts = [smml.fit(X, y, random_state=s, callback=stop_after([]), **options) for s in range(80)]
+    assert_allclose(np.mean(starts, axis=0), np.eye(8) / 8, atol=0.06)
+
+
+@pytest.mark.parametrize("regularizer", REGULARIZERS)
+def test_with_fewer_rows_than_columns_the_rest_is_left_to_the_regularizer(regularizer, rng):
+    y = np.arange(30) % 3
+    X = rng.normal(size=(30, 70)) + y[:, None] * rng.normal(size=70) / 3
+    M = smml.fit(X, y, standardize=False, regularizer=regularizer)
+    rest = null_space(X - X.mean(axis=0))
+    assert_allclose(M @ rest, rest * (regularizer != "trace"), atol=0.02)
+    assert nn_error(X, y, M) < nn_error(X, y) / 2
+    assert len(smml.components(smml.fit(X, y, rank=2, regularizer=regularizer))) <= 2
+
+
+def test_a_metric_that_collapses_to_zero_gets_a_warning(rng):
+    X, y = hidden_classes()
+    options = {"regularizer": "trace", "gamma": 1e-3}
+    for call in (
+        lambda: smml.fit(X, y, **options),
+        lambda: smml.fit(X, y, strategy="random", **options),
+        lambda: smml.fit_pairs(X, *labelled_pairs(y, rng), **options),
+    ):
+        with pytest.warns(UserWarning, match="raise gamma") as caught:
+            assert not call().any()
+        assert [warning.filename for warning in caught] == [__file__]
 
 
 def labelled_pairs(y, rng, m=600):
@@ -319,3 +388,36 @@ def test_init_is_m0(rng):
     assert_allclose(smml.fit_pairs(X, pairs, similar, targets=(1e9, 0), init=M0), M0, atol=1e-9)
     assert_allclose(smml.fit(X, y, gamma=1e-9, init=M0), M0, atol=1e-6)
     assert_allclose(smml.fit(X, y, gamma=1e-9, standardize=False), np.eye(8), atol=1e-6)
+
+
+def test_an_explicit_gamma_weighs_the_loss_by_d_over_the_pairs(rng):
+    X, y = hidden_classes()
+    pairs, similar = labelled_pairs(y, rng)
+    M = smml.fit_pairs(X, pairs, similar, gamma=30, standardize=False, tol=1e-6)
+    Z = X[pairs[:, 0]] - X[pairs[:, 1]]
+    b = np.mean(np.sum(Z**2, axis=1)) * np.where(similar, 0.6, 1.2)
+    U, w = smml.solve(Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600)
+    assert_allclose(M, U * w @ U.T, atol=0.02)
+
+
+def test_few_pairs_for_each_column_are_not_fitted_perfectly(rng):
+    """A threshold taken from the training pairs must still accept new matches."""
+    y = np.arange(1200) // 4
+    X = rng.normal(size=(1200, 100)) + 0.8 * rng.normal(size=(300, 100))[y]
+    rows = np.arange(0, 1200, 2)
+    matches, others = np.c_[rows, rows + 1], np.c_[rows, (rows + 4) % 1200]
+    pairs, similar = np.r_[matches[:150], others[:150]], np.arange(300) < 150
+
+    def rejected(M):
+        distances = np.sum(smml.transform(X[matches[:, 0]] - X[matches[:, 1]], M) ** 2, axis=1)
+        return np.mean(distances[150:] > np.quantile(distances[:150], 0.9))
+
+    assert rejected(smml.fit_pairs(X, pairs, similar)) < 0.3
+    assert rejected(smml.fit_pairs(X, pairs, similar, gamma=100)) > 0.4
+
+
+def test_many_pairs_take_less_than_twice_the_size_of_their_differences(rng):
+    X, y = hidden_classes(n=1000, d=50)
+    pairs, similar = labelled_pairs(y, rng, m=150_000)
+    peak = peak_bytes(lambda: smml.fit_pairs(X, pairs, similar, callback=stop_after([])))
+    assert peak < 2 * 150_000 * 50 * 8

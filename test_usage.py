@@ -1,4 +1,4 @@
-"""Each module works when copied alone, however it is then imported and run."""
+"""The project as people meet it: the manual's code, the examples, and a module copied alone."""
 
 import ast
 import os
@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
+import time
 import zipapp
 from pathlib import Path
 
@@ -18,6 +20,92 @@ import ldmlt
 import smml
 
 ROOT = Path(__file__).parent
+
+# ---- The manual and the examples
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    names = {}
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), names)
+    assert np.isfinite(names["M"]).all()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_and_private_names_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / target).exists(), target
+    for name in re.findall(r"`(_[A-Za-z]\w+)", text):
+        assert hasattr(ldmlt, name) or hasattr(smml, name), name
+
+
+@pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
+def test_the_headers_example(module):
+    names = {}
+    exec(
+        textwrap.dedent(
+            re.search(r"^    import .*?\n\n", Path(module.__file__).read_text(), re.M | re.S)[0]
+        ),
+        names,
+    )
+    assert names["E"].shape[0] == 300
+
+
+def run_example(name, folder):
+    pytest.importorskip("sklearn")
+    env = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "agg"}
+    command = [sys.executable, str(ROOT / "examples" / f"{name}.py")]
+    return subprocess.check_output(command, cwd=folder, env=env, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("name", ["before_after", "two_tasks", "disorder_by_cycle", "eigenvalues"])
+def test_a_drawing_example(name, tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    run_example(name, tmp_path)
+    assert image.imread(tmp_path / f"{name}.png").std() > 0.05
+
+
+@pytest.mark.parametrize("name", ["retrieval", "sklearn_transformer", "dask_cluster"])
+def test_an_example_beats_its_baseline(name, tmp_path):
+    if name == "dask_cluster":
+        pytest.importorskip("distributed")
+    before, after = map(float, re.findall(r"([\d.]+)%", run_example(name, tmp_path))[:2])
+    assert after > before
+
+
+@pytest.fixture
+def transformer(monkeypatch):
+    pytest.importorskip("sklearn")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return __import__("sklearn_transformer").MetricLearner
+
+
+@pytest.mark.parametrize("method", ["ldmlt", "smml"])
+def test_the_transformer_is_a_scikit_learn_estimator(transformer, method):
+    pytest.importorskip("pandas")
+    from sklearn.datasets import load_wine
+    from sklearn.utils.estimator_checks import check_estimator
+
+    check_estimator(transformer(method))
+    X, y = load_wine(return_X_y=True, as_frame=True)
+    table = transformer(method, n_components=2).set_output(transform="pandas").fit_transform(X, y)
+    assert list(table) == ["metriclearner0", "metriclearner1"]
+
+
+# ---- A module copied alone, however it is then imported and run
+
 PRELUDE = """
 import numpy as np
 y = np.arange(40) % 2
@@ -110,21 +198,34 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGINT")
-def test_ctrl_c_ends_a_fit(module):
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("ldmlt", "m.fit(X, y, max_iter=10**6)"),
+        ("ldmlt", "m.update(np.eye(200) / 2, X, triplets, rho=1e9, alpha=1e-9)"),
+        ("smml", "m.fit(X, y, max_iter=10**6, tol=0, solver='online')"),
+    ],
+)
+def test_ctrl_c_is_heard_in_the_middle_of_a_call(name, call):
+    """Left alone, each call would run for many minutes."""
     code = f"""
-import signal, numpy as np, {module.__name__} as m
+import signal, numpy as np, {name} as m
 signal.signal(signal.SIGINT, signal.default_int_handler)
 X, y = np.random.default_rng(0).normal(size=(3000, 200)), np.arange(3000) % 5
+triplets = np.arange(3 * 10**7, dtype=np.int32).reshape(-1, 3) % 3000 if "update" in {call!r} else 0
+m.fit(X[:50, :3], y[:50], **m.PAPER), m.fit(X[:50, :3], y[:50])  # compiles the kernels
 try:
-    m.fit(X, y, max_iter=10**6, tol=0, callback=lambda progress: print(flush=True))
+    print(flush=True)
+    {call}
 except KeyboardInterrupt:
     raise SystemExit(7)
 """
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE) as child:
         try:
             child.stdout.readline()
+            time.sleep(3)
             child.send_signal(signal.SIGINT)
-            assert child.wait(120) == 7
+            assert child.wait(60) == 7
         finally:
             child.kill()
 
@@ -149,3 +250,20 @@ def test_the_code_that_both_modules_hold_is_identical():
     twins = ours.keys() & theirs.keys() - own
     assert {"components", "_jit", "_Space", "_check_array"} <= twins
     assert [name for name in twins if ours[name] != theirs[name]] == []
+
+
+def test_the_sections_that_both_modules_hold_have_the_same_constants():
+    ours, theirs = (
+        re.findall(r"^# ---- [^\n]*in both modules\n.*?(?=^# ---- )", text, re.M | re.S)
+        for text in (Path(module.__file__).read_text() for module in (ldmlt, smml))
+    )
+    assert ours and ours == theirs
+
+
+def test_a_modules_tests_need_nothing_of_the_other(module, tmp_path):
+    name = module.__name__
+    for file in (f"{name}.py", f"test_{name}.py", "conftest.py"):
+        shutil.copy(ROOT / file, tmp_path)
+    (tmp_path / ("smml.py" if module is ldmlt else "ldmlt.py")).write_text("raise ImportError")
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q"]
+    assert f"test_{name}.py::" in subprocess.check_output(command, cwd=tmp_path, text=True)
