@@ -6,12 +6,13 @@ With no command: error and time beside Euclidean and NCA, on scikit-learn's own 
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, convex, papers, peers, speed, wide
+from benchmarks import accuracy, convex, messy, papers, peers, speed, wide
 from benchmarks.data import Catalog
 from benchmarks.measure import Settings
 
 COMMANDS = {
     "peers": peers.run,
+    "messy": messy.run,
     "accuracy": accuracy.run,
     "speed": speed.run,
     "convex": convex.run,
@@ -28,12 +29,12 @@ def main(argv: list[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("command", nargs="?", choices=COMMANDS)
-    add("--data", type=Path, metavar="DIR", help="add NAME.npz sets: X, y, maybe split and group")
+    add("--data", type=Path, metavar="DIR", help="add the NAME.npz sets below DIR")
     add("--download", action="store_true", help="fetch the public sets that DIR lacks from OpenML")
     add("--sets", metavar="A,B", help="use only these sets")
     add("--cap", type=float, default=120, help="seconds allowed for one fit (default: 120)")
     add("--metric-learn", metavar="PYTHON", help="an interpreter that has metric-learn")
-    add("--plot", type=Path, metavar="FILE", help="with peers: draw error against time")
+    add("--plot", type=Path, metavar="FILE", help="with peers or messy: draw their picture")
     args = parser.parse_args(argv)
     if args.cap <= 0:
         parser.error(f"--cap must be above 0; got {args.cap}")

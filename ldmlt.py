@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.1.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.2.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -70,7 +70,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
@@ -123,7 +123,7 @@ class _Progress(NamedTuple):
 
     iteration: int  # counted from 1
     metric: Any  # what the function would return if it stopped now
-    updates: int  # triplets of this cycle that missed their margin, and so moved the metric
+    updates: int  # triplets of this cycle that missed their margin
 
 
 def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,7 +177,7 @@ def fit(
         III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
         The learning rate: no step takes more than this share from any direction of M^-1.
-        It is 0.4 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+        It is 0.43 with "nearest", whose steps are few, and otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
@@ -185,8 +185,9 @@ def fit(
     init : (d, d) array_like, optional
         A metric to start from, in the units of X. It replaces `standardize`.
     standardize : bool
-        Start by rescaling the columns, which makes the result free of their units,
-        rather than from the Euclidean distance.
+        Start by rescaling the columns, which makes the result free of their units, rather
+        than from the Euclidean distance. "nearest" then also weighs each column by how
+        clearly it parts the classes.
     n_jobs : int, optional
         Threads for the neighbour search; -1 is every core. It never changes the result.
     random_state : int, numpy.random.Generator or None
@@ -318,7 +319,7 @@ def fit_compressed(
     """
     data = _check_wide_rows(X)
     classes = _Classes(_check_classes(y, data.shape[0]))
-    _check_count(rank, "rank")
+    rank = _check_count(rank, "rank")
     plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
     if standardize is None:
         standardize = not sparse.issparse(data)
@@ -437,7 +438,7 @@ def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
     check = _check_wide_rows if compressed else _check_rows
     A, B = check(X), check(Y, "Y")
     _check_same_columns(_columns(X, A), _columns(Y, B), "X", "Y")
-    both, n = _centred(_stack([A, B])), A.shape[0]
+    both, n = _centred(_stack([_floats(A), _floats(B)])), A.shape[0]
     if isinstance(M, CompressedMetric):
         U, F, scale = _check_compressed(M, A.shape[1])
         both = _divided(both, scale)
@@ -642,8 +643,7 @@ def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     The blocks may be dense or sparse, and as small as one row. They are not centred.
     Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
     """
-    _check_count(rank, "rank")
-    size = rank + _SPARE_DIRECTIONS
+    size = _check_count(rank, "rank") + _SPARE_DIRECTIONS
     batches = _batches(_check_chunks(chunks, allow_sparse=True, labelled=False))
     blocks = (X[rows] for X, _ in batches for rows in _blocks(X.shape[0], max(size, _SVD_BLOCK)))
     first = next(blocks)
@@ -719,7 +719,8 @@ def _algorithm_3(frame: _Frame, sample: _Sample, F: _Array, plan: _Plan) -> Any:
         elif plan.strategy == "dynamic" or cycle == 1:
             theta = _disorder(space, sample.anchors)
             triplets = _boundary_triplets(space, sample.anchors, theta, N, plan.rng)
-        updates = _one_pass(F[None], Z, triplets, rho, alpha)  # Algorithm 1, or 2 if there is a U
+        # Algorithm 1, or 2 if there is a U. F goes in alone, as B equals it (departure 1).
+        updates = _one_pass(F[None], Z, triplets, rho, alpha)
         stopped = plan.report(cycle, partial(frame.metric, F), updates)
         if stopped or tau.has_converged(frame, sample, F):
             break
@@ -733,7 +734,8 @@ def disorder(
 
     That is the number of pairs (j in the row's class, k outside it) with k strictly
     nearer than j. Distances that agree to rounding are a tie, and a tie is no disorder.
-    Returns (n,) int64. The time is quadratic in n, the memory linear.
+    Returns (n,) int64. The time is quadratic in n, and shared among every core unless
+    `n_jobs` says otherwise; the memory is linear.
     """
     space, order = _whole_space(X, y, M, n_jobs)
     theta = np.empty(len(order), np.int64)
@@ -811,7 +813,7 @@ def select_triplets(
     "dynamic" is section III-E. Row i anchors its share of the total disorder (an equal
     share if there is none), with one of the farthest rows of its class and one of the
     nearest outside it. "nearest" takes anchors evenly and the nearest of both kinds;
-    "random" takes any. `n_triplets` is 5n by default.
+    "random" takes any. `n_triplets` is 5n by default, and `n_jobs` is as in `disorder`.
     """
     _check_choice(strategy, "strategy", ("dynamic", "nearest", "random"))
     if n_triplets is not None:
@@ -823,7 +825,7 @@ def select_triplets(
     if strategy == "dynamic":
         triplets = _boundary_triplets(space, anchors, _disorder(space, anchors), N, rng)
     elif strategy == "nearest":
-        nearest, _ = space.neighbours(anchors, max(_CHOICES))
+        nearest = space.neighbours(anchors, max(_CHOICES))[0]
         triplets = _draw_triplets(anchors, nearest, np.ones(len(anchors)), N, rng)
     else:
         triplets = _random_triplets(space, anchors, N, rng)
@@ -834,7 +836,7 @@ def _boundary_triplets(
     space: _Space, anchors: _Array, theta: _Array, N: int, rng: np.random.Generator
 ) -> _Array:
     """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
-    choices, _ = space.neighbours(anchors, max(_CHOICES))
+    choices = space.neighbours(anchors, max(_CHOICES))[0]
     choices[:, _SIMILAR] = -1  # the nearest classmates make way for the farthest
 
     def visit(block: slice, D: _Array, _: _Array) -> None:
@@ -926,35 +928,47 @@ def _block_cycles(
     plan: _Plan,
     start_weight: int = 1,
 ) -> Any:
-    """Algorithm 3's cycles with block steps, returning the mean of the cycles' metrics.
+    """Algorithm 3's cycles with block steps, on samples of n rows; return the cycles' mean.
 
-    The samples come from n rows. The metric is ``L L'`` on Z, plus `c` times the starting
-    distance outside U if there is a U. In the mean a cycle counts once for each anchor,
-    and the start `start_weight` times.
+    The metric is ``L L'`` on Z. If there is a U, what lies outside it has the weight c.
     """
-    size = F.diagonal().mean()
-    L, c = _root(F / size), 1 / size
-    F_sum, c_sum = start_weight * F / size, start_weight * c
-    tau = _TotalDisorder(plan)
+    alpha, tau = plan.alpha or _ALPHA, _TotalDisorder(plan)
+    c = 1 / F.diagonal().mean()
+    L = _root(c * F)
+    mean = _Mean(c * F, c, start_weight)
     for cycle, (frame, sample) in enumerate(samples, 1):
         X, Z = frame.coordinates(sample.X)
         space = frame.space(X, Z, L, sample.labels, plan.n_jobs, c)
         block, updates = _nearest_triplets(space, sample.anchors)
+
         passes = cycle * len(sample.anchors) / n
         restraint = np.clip(_RESTRAINT_PER_PASS * passes, *_RESTRAINT)
         for _ in range(_STEPS):
-            block, turn, outside_growth = _block_step(block, L, plan.alpha or _ALPHA, restraint)
+            block, turn, outside_growth = _block_step(block, L, alpha, restraint)
             L = L @ turn
             c = min(max(c * outside_growth, 1 / _MOST_OUTSIDE), _MOST_OUTSIDE)
         _level_idle_columns(L, Z)
-        stretch = (np.vdot(block.E, block.E).item() + _TINY) / (np.vdot(Z, Z) + _TINY)
-        weight = len(block.anchors) / stretch  # the cycles are averaged at one mean distance
-        F_sum += weight * (L @ L.T)
-        c_sum += weight * c
-        stopped = plan.report(cycle, partial(frame.metric, F_sum / c_sum), updates)
-        if stopped or tau.has_converged(frame, sample, F_sum / c_sum):
+
+        # A cycle counts once for each anchor, after scaling it to the mean distance of Z.
+        stretch = (float(np.vdot(block.E, block.E)) + _TINY) / (np.vdot(Z, Z) + _TINY)
+        F = mean.add(L @ L.T, c, len(block.anchors) / stretch)
+        stopped = plan.report(cycle, partial(frame.metric, F), updates)
+        if stopped or tau.has_converged(frame, sample, F):
             break
-    return frame.metric(F_sum / c_sum)
+    return frame.metric(F)
+
+
+class _Mean:
+    """A weighted mean of metrics, each an F and a weight c outside U."""
+
+    def __init__(self, F: _Array, c: float, weight: float) -> None:
+        self.F, self.c = weight * F, weight * c
+
+    def add(self, F: _Array, c: float, weight: float) -> _Array:
+        """Take in one more, and return the mean's F at a weight of 1 outside U."""
+        self.F += weight * F
+        self.c += weight * c
+        return self.F / self.c
 
 
 def _level_idle_columns(L: _Array, Z: _Array) -> None:
@@ -1109,6 +1123,46 @@ def _mean(values: _Array, count: int) -> float:
     return total / count
 
 
+# ---- Weighing the columns, the same in both modules
+
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed
+_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+
+
+def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+    """Give more weight to columns that clearly part the classes, and less to the others.
+
+    A useful column makes up more of the distance to an anchor's near dissimilar rows than
+    of that to its similar ones. A t-test over the anchors tells that from chance. With one
+    number a column to learn, it finds a few real columns among many, where a full matrix
+    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
+    """
+    for _ in range(_COLUMN_TESTS):
+        sample = draw()
+        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
+        anchors, near, D = _near_rows(space, sample.anchors)
+        if len(anchors):
+            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
+            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+            evidence = t - t.clip(-_CHANCE, _CHANCE)
+            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale
+
+
+@_jit
+def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
+    """For each anchor and column: its share of the dissimilar distances, less the similar."""
+    gain = np.zeros((len(anchors), E.shape[1]))
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
+            for column in range(E.shape[1]):
+                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
+    return gain
+
+
 # ---- Regression targets
 
 _BINS = (3, 8)  # a cycle cuts the target into between this many classes
@@ -1221,7 +1275,6 @@ def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 
 # ---- The coordinates that learning runs in
 
-_MATRICES = 9  # of d x d that a fit holds at its peak
 _RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
 _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular F has a root
 _MOST_OUTSIDE = 1e6  # the most by which the weights inside and outside U may differ
@@ -1255,7 +1308,7 @@ class _Frame(NamedTuple):
         """Express F in the caller's units."""
         if self.U is None:
             return _symmetric(F) / F.diagonal().mean() / np.outer(self.scale, self.scale)
-        metric = CompressedMetric(self.U, _symmetric(F), self.scale)
+        metric = CompressedMetric(self.U.copy(), _symmetric(F), self.scale.copy())
         return np.asarray(metric) if self.dense else metric
 
 
@@ -1332,9 +1385,6 @@ _CONSTANT = 1e-13  # a column that varies by less than this share of its size is
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
 _NEGLIGIBLE = 1e-100
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed
-_CHANCE = 3.0  # standard errors of evidence that are put down to chance
-_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
 
 
 def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
@@ -1382,39 +1432,6 @@ def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
         varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
     return scale
-
-
-def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
-    """Give more weight to columns that clearly part the classes, and less to the others.
-
-    A useful column makes up more of the distance to an anchor's near dissimilar rows than
-    of that to its similar ones. A t-test over the anchors tells that from chance. With one
-    number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
-    """
-    for _ in range(_COLUMN_TESTS):
-        sample = draw()
-        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
-        anchors, near, D = _near_rows(space, sample.anchors)
-        if len(anchors):
-            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
-            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
-            evidence = t - t.clip(-_CHANCE, _CHANCE)
-            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
-    return scale
-
-
-@_jit
-def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
-    """For each anchor and column: its share of the dissimilar distances, less the similar."""
-    gain = np.zeros((len(anchors), E.shape[1]))
-    for a, kind, nth in np.ndindex(near.shape):
-        i, j = anchors[a], near[a, kind, nth]
-        if j >= 0:
-            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
-            for column in range(E.shape[1]):
-                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
-    return gain
 
 
 def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
@@ -1502,11 +1519,13 @@ class _Space:
             with ThreadPoolExecutor(self.n_jobs) as pool:
                 list(pool.map(work, blocks))
 
-    def neighbours(self, anchors: _Array, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array]:
+    def neighbours(
+        self, anchors: _Array, k: int, near_copy: float = 0.0
+    ) -> tuple[_Array, _Array, int]:
         """Find each anchor's k nearest rows of both kinds, passing over its copies.
 
-        Returns the rows, (anchors, 2, k) and -1 where there are too few, and their
-        distances. `copies` then counts the dissimilar rows that were passed over.
+        Returns the rows, (anchors, 2, k) and -1 where there are too few; their distances;
+        and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
         best = np.full(near.shape, np.inf, self.E.dtype)
@@ -1517,8 +1536,7 @@ class _Space:
             counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
 
         self.scan(anchors, visit)
-        self.copies = sum(counts)
-        return near, np.where(near >= 0, best, 0).astype(float)
+        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
 
 
 @_jit
@@ -1578,8 +1596,8 @@ def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
     exact = space.E
     for dtype in (np.float32, np.float64):
         space.E = exact.astype(dtype, copy=False)
-        near, D = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
-        if space.copies <= len(anchors):
+        near, D, copies = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        if copies <= len(anchors):
             break
     usable = (near[:, :, 0] >= 0).all(axis=1)
     return anchors[usable], near[usable], D[usable]
@@ -1607,6 +1625,23 @@ def _dot(a: _Array, b: _Array) -> float:
     for i in range(len(a)):
         total += a[i] * b[i]
     return total
+
+
+# ---- Neighbours under a compressed metric
+
+
+class _CompressedSpace(_Space):
+    """Rows whose distance is that of ``E = Z L`` inside U, plus c times the Euclidean outside."""
+
+    def __init__(self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float) -> None:
+        super().__init__(Z @ L, labels, n_jobs)
+        self.X, self.Z, self.c = X, Z, c
+
+    def distances(self, rows: _Array) -> _Array:
+        outside = _pairwise(self.X[rows], self.X) - _pairwise(self.Z[rows], self.Z)
+        D = super().distances(rows)
+        D += self.c * outside.clip(0)
+        return D
 
 
 # ---- Sampling, the same in both modules
@@ -1740,6 +1775,7 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000
+_MATRICES = 12  # about this many of d x d are held at the peak of a fit
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
@@ -1999,10 +2035,11 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
     return float(value)
 
 
-def _check_count(value: Any, name: str, most: float = np.inf) -> None:
+def _check_count(value: Any, name: str, most: float = np.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
         allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
         raise ValueError(f"{name} must be an integer {allowed}; got {value!r}")
+    return int(value)
 
 
 def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
@@ -2041,21 +2078,7 @@ def _check_seed(random_state: Any) -> np.random.Generator:
         raise ValueError(f"random_state must be {allowed}; got {random_state!r}") from None
 
 
-# ---- What this module alone needs of the search and the checks
-
-
-class _CompressedSpace(_Space):
-    """Rows whose distance is that of ``E = Z L`` inside U, plus c times the Euclidean outside."""
-
-    def __init__(self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float) -> None:
-        super().__init__(Z @ L, labels, n_jobs)
-        self.X, self.Z, self.c = X, Z, c
-
-    def distances(self, rows: _Array) -> _Array:
-        outside = _pairwise(self.X[rows], self.X) - _pairwise(self.Z[rows], self.Z)
-        D = super().distances(rows)
-        D += self.c * outside.clip(0)
-        return D
+# ---- Input checks of this module alone
 
 
 class _Plan(NamedTuple):
@@ -2085,7 +2108,7 @@ def _check_plan(
         alpha = _check_number(alpha, "alpha", 0, 1)
     if max_iter is None:
         max_iter = _CYCLES if strategy == "nearest" else _PAPER_CYCLES
-    _check_count(max_iter, "max_iter")
+    max_iter = _check_count(max_iter, "max_iter")
     if tol is not None:
         _check_tol(tol)
     rng, report = _check_seed(random_state), _reporter(verbose, callback)

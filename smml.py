@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.1.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.2.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -66,7 +66,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -156,10 +156,11 @@ def fit(
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
-        Directions that it ignores stay ignored; results of "logdet" ignore none.
+        Directions that it ignores stay ignored; "logdet" at full rank ignores none.
     standardize : bool
         Take as M0 a rescaling of the columns, which makes the result free of their
-        units, rather than the Euclidean distance.
+        units, rather than the Euclidean distance. "nearest" then also weighs each column
+        by how clearly it parts the classes.
     n_jobs : int, optional
         Threads for the neighbour search and for blocks; -1 is every core. It never
         changes the result.
@@ -224,7 +225,8 @@ def fit_pairs(
     targets : (m,) array_like or tuple (s, d), optional
         The squared distances under M that similar pairs should stay below and
         dissimilar ones above. By default they lie either side of the pairs' mean
-        distance. A standardized M0 is scaled to suit them; any other is used as it is.
+        distance, and wild cells such as -9999 are passed over. A standardized M0 is
+        scaled to suit targets that you give; any other is used as it is.
     gamma : float, optional
         As in `fit`. By default it grows with the number of pairs for each column, since
         few pairs can all be met by a metric that is wrong on new ones.
@@ -423,7 +425,7 @@ class _Problem(NamedTuple):
     into a parabola over violations from 0 to `width`.
     """
 
-    Z: _Array  # float32 in the friendly functions, whose tolerances are loose
+    Z: _Array  # may be float32, which halves the time and the memory
     s: _Array
     b: _Array
     method: _Method
@@ -496,7 +498,8 @@ _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break
 def _online(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, epochs: int) -> _State:
     """Alternate (4) and (5) over the pairs until the objective settles; return the best state.
 
-    The multipliers go stale as U turns, so each epoch ends by solving for w.
+    The multipliers go stale as U turns, so each epoch ends by solving for w on all pairs,
+    which `_solve_w` of part 3 does.
     """
     state = best = _solve_w(problem, U, w)
     # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
@@ -659,7 +662,7 @@ def _fit_random(
     Z = E[anchors] - E[partners]
     unit = b.mean() or _squared_norms(Z).mean() or 1.0
     problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, method, E.shape[1])
-    p = _lowered(plan, E)
+    p = _lowered(plan, E - E[0])
     U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], p)))[0]
     return frame.result(*_minimize(problem, U, np.ones(p), _Monitor(plan, frame.metric)))
 
@@ -879,20 +882,19 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _NEAREST_GAMMA = 160.0  # gamma is this times the root of the anchors for each column
 _NEAREST_TOL = 1.0
-_PICKS = 5  # times that pairs are picked
-_ROUNDS = 2  # of the solver between two picks
-_LAST_SAMPLES = 3  # the last pick, which is solved to the end, draws this many if X has the rows
+_PICKS = 6  # times that pairs are picked
+_SAMPLES = 2  # in a pick, if X has more rows than a sample has anchors
 _PAIRS = 3  # of each kind for an anchor
 _GAP = 0.45  # targets lie this share below and above an anchor's own scale
 _EVENNESS = 0.7  # see `_nearest_pairs`
-_COLUMN_LIMIT = 0.15  # see `_weigh_columns`
+_COLUMN_LIMIT = 0.1  # see `_weigh_columns`
 _LEAST_ROOM = 32  # the least rank at which pairs are picked
 
 
 def _fit_nearest(
     X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
 ) -> _Array:
-    """Pick near pairs under the current metric, solve a little, and again; then to the end.
+    """Pick near pairs under the current metric, make one round, and again; then solve.
 
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
@@ -906,21 +908,19 @@ def _fit_nearest(
     p = _lowered(plan, rows - rows[0])
     monitor = _Monitor(plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
 
-    def pick(root: _Array | None, samples: int) -> _Problem:
+    def pick(root: _Array | None) -> _Problem:
+        samples = _SAMPLES if len(X) > _ANCHORS else 1
         parts = [_nearest_pairs(frame, draw(), root, plan.n_jobs) for _ in range(samples)]
         Z, similar, b = map(np.concatenate, zip(*parts, strict=True))
         return _per_pair(Z, similar, b, method, X.shape[1])
 
-    root = None
-    for number in range(1, _PICKS):
-        problem = pick(root, 1)
-        if number == 1:
-            U, w = _start(problem, min(max(2 * p, _LEAST_ROOM), rows.shape[1]), plan.rng)
-        U, w = _minimize(problem, U, w, monitor, _ROUNDS)
+    problem = pick(None)
+    U, w = _start(problem, min(max(2 * p, _LEAST_ROOM), rows.shape[1]), plan.rng)
+    for _ in range(_PICKS - 1):
+        U, w = _minimize(problem, U, w, monitor, rounds=1)
         if monitor.has_ended:
             return frame.result(*_cut(U, w, rows, p))
-        root = U * np.sqrt(w) if w.max() > _COLLAPSED else None
-    problem = pick(root, min(_LAST_SAMPLES, len(_blocks(len(X), _ANCHORS))))
+        problem = pick(U * np.sqrt(w) if w.any() else None)
     return frame.result(*_minimize(problem, *_cut(U, w, rows, p), monitor))
 
 
@@ -962,6 +962,46 @@ def _cut(U: _Array, w: _Array, rows: _Array, p: int) -> tuple[_Array, _Array]:
     return U, values**2
 
 
+# ---- Weighing the columns, the same in both modules
+
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed
+_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+
+
+def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+    """Give more weight to columns that clearly part the classes, and less to the others.
+
+    A useful column makes up more of the distance to an anchor's near dissimilar rows than
+    of that to its similar ones. A t-test over the anchors tells that from chance. With one
+    number a column to learn, it finds a few real columns among many, where a full matrix
+    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
+    """
+    for _ in range(_COLUMN_TESTS):
+        sample = draw()
+        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
+        anchors, near, D = _near_rows(space, sample.anchors)
+        if len(anchors):
+            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
+            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+            evidence = t - t.clip(-_CHANCE, _CHANCE)
+            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale
+
+
+@_jit
+def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
+    """For each anchor and column: its share of the dissimilar distances, less the similar."""
+    gain = np.zeros((len(anchors), E.shape[1]))
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j = anchors[a], near[a, kind, nth]
+        if j >= 0:
+            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
+            for column in range(E.shape[1]):
+                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
+    return gain
+
+
 # ---- Given pairs
 
 _GIVEN_GAMMA, _GIVEN_POWER = 0.1, 1.5  # gamma is this times (pairs / columns) to this power,
@@ -985,10 +1025,11 @@ def _given_problem(
     scale = _starting_scale(X, plan.rng)
     frame = _frame(scale, init, standardize).within_span(X, plan.rank)
     blocks = _blocks(len(pairs), _PAIR_BLOCK // X.shape[1])
+    wild = _WILD_DIFFERENCE * scale if b is None else np.inf  # a caller's targets are meant
 
     def differences(block: slice) -> _Array:
         Z = _floats(X[pairs[block, 0]]) - X[pairs[block, 1]]
-        Z[np.abs(Z) > _WILD_DIFFERENCE * scale] = 0  # it says nothing, and would rule the loss
+        Z[np.abs(Z) > wild] = 0  # it says nothing, and would rule the loss
         return frame.rows(Z)
 
     typical = sum(np.sum(differences(block) ** 2) for block in blocks) / len(pairs) or 1.0
@@ -1006,9 +1047,6 @@ def _given_problem(
 # ======== 4. Plumbing ======================================================================
 
 # ---- Posing a problem and watching its solver
-
-_COLLAPSED = 1e-12  # a w below this, against M0's 1, is zero
-_MATRICES = 9  # of d x d that a fit holds at its peak
 
 
 class _Frame(NamedTuple):
@@ -1028,7 +1066,7 @@ class _Frame(NamedTuple):
             return self
         # A repeated row adds a last direction, in which no two rows differ.
         span = _span(_standardized(np.vstack([X, X[:1]]), self.scale))
-        return _Frame(self.scale, span, has_rest=rank is None or rank >= X.shape[1])
+        return _Frame(self.scale, span, has_rest=rank is None)
 
     def metric(self, U: _Array, w: _Array) -> _Array:
         """Express U diag(w) U' in the caller's units."""
@@ -1039,7 +1077,7 @@ class _Frame(NamedTuple):
         return M / np.outer(self.scale, self.scale)
 
     def result(self, U: _Array, w: _Array) -> _Array:
-        if w.max() <= _COLLAPSED:
+        if not w.any():
             _warn(
                 "the metric is zero, as the regularizer outweighs the pairs: raise gamma",
                 UserWarning,
@@ -1120,9 +1158,6 @@ _CONSTANT = 1e-13  # a column that varies by less than this share of its size is
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
 _NEGLIGIBLE = 1e-100
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed
-_CHANCE = 3.0  # standard errors of evidence that are put down to chance
-_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
 
 
 def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
@@ -1170,39 +1205,6 @@ def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
         varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
     return scale
-
-
-def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
-    """Give more weight to columns that clearly part the classes, and less to the others.
-
-    A useful column makes up more of the distance to an anchor's near dissimilar rows than
-    of that to its similar ones. A t-test over the anchors tells that from chance. With one
-    number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
-    """
-    for _ in range(_COLUMN_TESTS):
-        sample = draw()
-        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
-        anchors, near, D = _near_rows(space, sample.anchors)
-        if len(anchors):
-            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
-            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
-            evidence = t - t.clip(-_CHANCE, _CHANCE)
-            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
-    return scale
-
-
-@_jit
-def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
-    """For each anchor and column: its share of the dissimilar distances, less the similar."""
-    gain = np.zeros((len(anchors), E.shape[1]))
-    for a, kind, nth in np.ndindex(near.shape):
-        i, j = anchors[a], near[a, kind, nth]
-        if j >= 0:
-            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
-            for column in range(E.shape[1]):
-                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
-    return gain
 
 
 def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
@@ -1290,11 +1292,13 @@ class _Space:
             with ThreadPoolExecutor(self.n_jobs) as pool:
                 list(pool.map(work, blocks))
 
-    def neighbours(self, anchors: _Array, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array]:
+    def neighbours(
+        self, anchors: _Array, k: int, near_copy: float = 0.0
+    ) -> tuple[_Array, _Array, int]:
         """Find each anchor's k nearest rows of both kinds, passing over its copies.
 
-        Returns the rows, (anchors, 2, k) and -1 where there are too few, and their
-        distances. `copies` then counts the dissimilar rows that were passed over.
+        Returns the rows, (anchors, 2, k) and -1 where there are too few; their distances;
+        and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
         best = np.full(near.shape, np.inf, self.E.dtype)
@@ -1305,8 +1309,7 @@ class _Space:
             counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
 
         self.scan(anchors, visit)
-        self.copies = sum(counts)
-        return near, np.where(near >= 0, best, 0).astype(float)
+        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
 
 
 @_jit
@@ -1366,8 +1369,8 @@ def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
     exact = space.E
     for dtype in (np.float32, np.float64):
         space.E = exact.astype(dtype, copy=False)
-        near, D = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
-        if space.copies <= len(anchors):
+        near, D, copies = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        if copies <= len(anchors):
             break
     usable = (near[:, :, 0] >= 0).all(axis=1)
     return anchors[usable], near[usable], D[usable]
@@ -1528,6 +1531,7 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000
+_MATRICES = 12  # about this many of d x d are held at the peak of a fit
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
@@ -1787,10 +1791,11 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
     return float(value)
 
 
-def _check_count(value: Any, name: str, most: float = np.inf) -> None:
+def _check_count(value: Any, name: str, most: float = np.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
         allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
         raise ValueError(f"{name} must be an integer {allowed}; got {value!r}")
+    return int(value)
 
 
 def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
@@ -1869,11 +1874,10 @@ def _check_method(
             f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
         )
     if block_size is not None:
-        _check_count(block_size, "block_size")
+        block_size = _check_count(block_size, "block_size")
         if solver != "online" or block_size < 2:
             needs = "solver='online' and 2 or more rows"
             raise ValueError(f"block_size needs {needs}; got {block_size}")
-        block_size = int(block_size)
     gamma = _check_number(gamma, "gamma", 0)
     _check_tol(tol)
     return _Method(solver == "online", loss == "hinge", function, gamma, tol, block_size)
@@ -1904,8 +1908,8 @@ def _check_plan(
     callback: _Callback,
 ) -> _Plan:
     if rank is not None:
-        _check_count(rank, "rank")
-    _check_count(max_iter, "max_iter")
+        rank = _check_count(rank, "rank")
+    max_iter = _check_count(max_iter, "max_iter")
     rng, report = _check_seed(random_state), _reporter(verbose, callback)
     return _Plan(rank, max_iter, _check_jobs(n_jobs), rng, report)
 

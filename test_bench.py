@@ -1,5 +1,6 @@
 """The benchmark harness, on small data. Nothing here judges a time."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +9,8 @@ import pytest
 pytest.importorskip("sklearn")
 
 import bench  # noqa: E402
-import ldmlt  # noqa: E402
-from benchmarks import data, measure, papers, speed  # noqa: E402
-from conftest import hidden_classes  # noqa: E402
+from benchmarks import data, measure, messy, methods, papers  # noqa: E402
+from conftest import hidden_classes, nn_error  # noqa: E402
 
 
 @pytest.fixture
@@ -23,9 +23,11 @@ def folder(tmp_path):
 
 def test_the_default_table_takes_a_folder(folder, capsys):
     bench.main(["--data", str(folder), "--sets", "mine"])
-    cells = capsys.readouterr().out.splitlines()[-1].split("|")
+    _, caption, *_, row, _, conclusion = capsys.readouterr().out.splitlines()
+    cells = row.split("|")
     plain, _, *ours = (float(cell.split()[0]) for cell in cells[3:-1])
     assert cells[1].strip() == "mine" and max(ours) < plain / 2
+    assert "in %" in caption and f"Euclidean {plain:.2f}%; NCA takes" in conclusion
 
 
 def test_peers_reports_a_missing_peer_and_draws(folder, capsys):
@@ -79,12 +81,58 @@ def test_retrieval_scores_agree_with_scikit_learn(rng):
         average_precision_score(y[rest] == y[i], -np.linalg.norm(E[rest] - E[i], axis=1))
         for i, rest in enumerate(others)
     ]
-    assert papers.retrieval_scores(E, y)[0] == pytest.approx(100 * np.mean(scores))
+    assert measure.retrieval_scores(E, y)[0] == pytest.approx(100 * np.mean(scores))
 
 
-def test_the_numpy_baseline_counts_the_same_disorder(rng):
-    X, y = rng.integers(5, size=(300, 3)).astype(float), rng.integers(4, size=300)
-    assert np.array_equal(speed.sorted_disorder(X, y), ldmlt.disorder(X, y))
+def test_views_whose_labels_differ_are_not_joined(monkeypatch, capsys):
+    def fetch_openml(*, data_id, as_frame):
+        return SimpleNamespace(data=np.ones((2, 2)), target=list("ba" if data_id == 22 else "ab"))
+
+    monkeypatch.setattr(data.datasets, "fetch_openml", fetch_openml)
+    assert data.fetch("mfeat") is None
+    assert "do not share their labels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Minibatch NCA", "Shrinkage LDA"])
+def test_a_practitioners_peer_learns(name):
+    X, y = hidden_classes()
+    L = methods.METHODS[name](X, y, 0)
+    assert nn_error(X @ L.T, y) < 0.7 * nn_error(X, y)
+
+
+def test_each_fault_spoils_what_it_says():
+    X, y = hidden_classes()
+    fold = data.Fold(X, y, X[:50], y[:50])
+    wrong, junk = messy.with_wrong_labels(0.2, fold), messy.with_junk_columns(7, fold)
+    assert np.sum(wrong.y != y) == 60 and wrong.y_test is fold.y_test
+    assert junk.X.shape == (300, 15) and np.array_equal(junk.X_test[:, :8], X[:50])
+    copies = messy.with_near_copies(fold)
+    assert 0 < np.abs(copies.X[200:400] - X[:200]).max() < 0.1
+
+
+def test_messy_spoils_scikit_learns_own_sets_and_draws(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit", "Shrinkage LDA"])
+    bench.main(["messy", "--sets", "wine,diabetes", "--plot", str(tmp_path / "plot.png")])
+    out = capsys.readouterr().out
+    nothing, ours, _ = map(float, re.search(r"150 junk columns *\|(.*)\|", out)[1].split("|"))
+    assert ours < nothing and "| diabetes" in out
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_messy_scores_embeddings_and_text(tmp_path, monkeypatch, capsys, rng):
+    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit"])
+    y = np.arange(600) % 6
+    words = rng.integers(400, size=(600, 8))
+    text = [f"topic{c} " + " ".join(f"w{w}" for w in row) for c, row in zip(y, words, strict=True)]
+    X = rng.normal(size=(600, 10)) + 2 * np.eye(10)[y]
+    np.savez(tmp_path / "banking77.npz", X=X, y=y, split=np.arange(600) >= 480, text=text)
+    bench.main(["messy", "--data", str(tmp_path), "--sets", "banking77"])
+    out = capsys.readouterr().out
+    cosine, learned = (
+        float(re.search(rf"{row} *\|(.*)\|", out)[1]) for row in ("cosine", "30, distances")
+    )
+    assert learned < cosine and "unseen classes" in out
 
 
 @pytest.mark.parametrize(

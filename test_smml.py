@@ -1,5 +1,7 @@
 """smml.py against its paper: naive twins of the steps, and an independent convex solver."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -379,6 +381,17 @@ def test_a_callers_targets_are_distances_under_the_result(size, rng):
     assert np.mean(distances[~similar] > 3 * size) > 0.85
     each = np.where(similar, size, 4 * size)
     assert_array_equal(smml.fit_pairs(X, pairs, similar, targets=each, gamma=1e5), M)
+
+
+def test_a_callers_targets_hold_for_far_pairs_and_in_any_units(rng):
+    X = 1e7 * rng.normal(size=(100, 2))
+    X[0, 0] += 1e9
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        M = smml.fit_pairs(
+            X, [[0, 5], [1, 6]], [1, 0], targets=(1, 2), standardize=False, gamma=1e4
+        )
+    assert (X[0] - X[5]) @ M @ (X[0] - X[5]) < 1e-6 * np.sum((X[0] - X[5]) ** 2)
 
 
 def test_init_is_m0(rng):

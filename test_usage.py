@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 
 import ldmlt
 import smml
+from conftest import hidden_classes
 
 ROOT = Path(__file__).parent
 
@@ -92,7 +93,38 @@ def transformer(monkeypatch):
     return __import__("sklearn_transformer").MetricLearner
 
 
-@pytest.mark.parametrize("method", ["ldmlt", "smml"])
+def test_a_grid_search_sets_the_transformers_options_singly(transformer):
+    from sklearn.datasets import load_wine
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.neighbors import KNeighborsClassifier
+    from sklearn.pipeline import Pipeline
+
+    X, y = load_wine(return_X_y=True)
+    pipeline = Pipeline([("metric", transformer()), ("vote", KNeighborsClassifier())])
+    grid = {"metric__standardize": [False, True], "metric__alpha": [1e-6], "metric__max_iter": [1]}
+    search = GridSearchCV(pipeline, grid, cv=3).fit(X, y)
+    assert np.diff(search.cv_results_["mean_test_score"]) > 0.15
+    assert search.best_estimator_["metric"].n_iter_ == 1
+    learner = transformer("smml", options={"gamma": 1, "loss": "hinge"}, gamma=5).fit(X, y)
+    assert_allclose(learner.metric_, smml.fit(X, y, gamma=5, loss="hinge"))
+
+
+@pytest.mark.parametrize("method", ["ldmlt", "smml", "regression"])
+def test_a_rank_gives_that_many_columns_and_none_of_zeros(transformer, method):
+    X, y = hidden_classes()
+    for learner in (transformer(method, rank=2), transformer(method, options={"rank": 2})):
+        E = learner.fit_transform(X, y)
+        assert E.shape == (300, 2) and E.std(axis=0).all()
+        assert len(learner.get_feature_names_out()) == 2
+
+
+def test_the_transformer_wraps_fit_regression(transformer):
+    X, _ = hidden_classes()
+    learner = transformer("regression").fit(X, X[:, 2])
+    assert_allclose(learner.metric_, ldmlt.fit_regression(X, X[:, 2]))
+
+
+@pytest.mark.parametrize("method", ["ldmlt", "smml", "regression"])
 def test_the_transformer_is_a_scikit_learn_estimator(transformer, method):
     pytest.importorskip("pandas")
     from sklearn.datasets import load_wine

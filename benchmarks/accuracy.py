@@ -1,15 +1,18 @@
-"""Our own error away from the main protocol: raw units, other sets, low rank, a kernel."""
+"""Our own error away from the main protocol: other sets, low rank, a kernel, two recipes."""
 
 from functools import partial
 
 import numpy as np
+from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.kernel_approximation import Nystroem
+from sklearn.metrics import adjusted_rand_score
 
 import ldmlt
 import smml
-from benchmarks.data import SMALL, UNTUNED, Catalog, Fold
-from benchmarks.measure import Learner, Settings, euclidean, here, progress, table
+from benchmarks.data import UNTUNED, Catalog, Fold
+from benchmarks.measure import Learner, Settings, error, euclidean, here, progress, table
+from benchmarks.messy import unlearned
 
 
 def seeded(learn: partial, folds: list[Fold]) -> float:
@@ -17,28 +20,14 @@ def seeded(learn: partial, folds: list[Fold]) -> float:
     return float(np.mean([here(partial(learn, random_state=s), folds).error for s in range(3)]))
 
 
-def raw_units(catalog: Catalog) -> None:
-    sets = {data.name: data.raw_folds() for data in catalog.each(SMALL)}
-    rows = []
-    for name, learn in {
-        "ldmlt.fit": partial(ldmlt.fit),
-        "smml.fit": partial(smml.fit),
-        "ldmlt.fit, PAPER": partial(ldmlt.fit, **ldmlt.PAPER),
-    }.items():
-        progress(f"raw units: {name}")
-        errors = [seeded(learn, folds) for folds in sets.values()]
-        rows += [[name, *errors, np.mean(errors)]] if errors else []
-    table("Small sets from their raw units: 5-NN error in %", ["", *sets, "mean"], rows)
-
-
 def untuned(catalog: Catalog) -> None:
     rows = []
     for data in catalog.each(UNTUNED):
         progress(data.name)
-        folds = data.folds()
-        errors = [seeded(partial(m.fit, standardize=False), folds) for m in (ldmlt, smml)]
-        rows.append([data.name, here(euclidean, folds).error, *errors])
-    head = ["Set", "Euclidean", "ldmlt.fit", "smml.fit"]
+        folds = data.raw_folds()
+        errors = [seeded(partial(module.fit), folds) for module in (ldmlt, smml)]
+        rows.append([data.name, unlearned(folds, error), *errors])
+    head = ["Set", "No learning", "ldmlt.fit", "smml.fit"]
     table("Sets that the defaults were not chosen on: 5-NN error in %", head, rows)
 
 
@@ -66,7 +55,37 @@ def kernel(catalog: Catalog) -> None:
         table("Ionosphere on 60 Nystroem RBF features", ["", "5-NN error in %"], rows)
 
 
+def clustering(catalog: Catalog) -> None:
+    learners: dict[str, Learner] = {
+        "z-scores": lambda X, y: np.diag(1 / X.var(axis=0)),
+        "ldmlt.fit": ldmlt.fit,
+        "smml.fit": smml.fit,
+        'smml.fit, "random"': partial(smml.fit, strategy="random"),
+    }
+    rows = []
+    for data in catalog.each(["iris", "wine", "seeds", "wdbc"]):
+        means = KMeans(len(np.unique(data.y)), n_init=10, random_state=0)
+        spaces = [ldmlt.transform(data.X, learn(data.X, data.y)) for learn in learners.values()]
+        rows.append(
+            [data.name, *(adjusted_rand_score(data.y, means.fit_predict(E)) for E in spaces)]
+        )
+    table("k-means against the classes: adjusted Rand index", ["Set", *learners], rows)
+
+
+def real_columns(catalog: Catalog) -> None:
+    rows = []
+    for data in catalog.each(["churn", "wine", "wdbc"]):
+        counts = []
+        for seed in range(3):
+            junk = np.random.default_rng(seed).normal(size=(len(data.y), 50))
+            X = np.hstack([data.X, junk])
+            importance = ldmlt.fit(X, data.y, random_state=seed).diagonal() * X.var(axis=0)
+            counts.append(np.sum(np.argsort(-importance)[:10] < data.X.shape[1]))
+        rows.append([data.name, min(counts)])
+    table("With 50 junk columns added", ["Set", "Real among the top ten, worst of 3 seeds"], rows)
+
+
 def run(catalog: Catalog, settings: Settings) -> None:
-    """raw units, sets not tuned on, low rank and the kernel variant"""
-    for experiment in (raw_units, untuned, low_rank, kernel):
+    """sets not tuned on, low rank, the kernel variant, clustering and column weights"""
+    for experiment in (untuned, low_rank, kernel, clustering, real_columns):
         experiment(catalog)

@@ -3,7 +3,6 @@
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from sklearn.preprocessing import scale
@@ -62,16 +61,9 @@ def blocks(catalog: Catalog) -> None:
         task, rows = problem(data), []
         solve = partial(smml.solve, *task[:3], gamma=task[3], solver="online")
         solve(block_size=24, callback=lambda p: True)
-        for name, size, n_jobs, work in (
-            ("Unblocked", None, 1, smml._THREAD_WORK),
-            ("Blocks of 24, one thread", 24, 1, smml._THREAD_WORK),
-            ("Blocks of 24, n_jobs=2 (too small to use them)", 24, 2, smml._THREAD_WORK),
-            ("Blocks of 24, two threads forced", 24, 2, 0),
-        ):
+        for name, size in (("Unblocked", None), ("Blocks of 24", 24)):
             progress(f"usps: {name}")
-            twenty = partial(solve, block_size=size, n_jobs=n_jobs, callback=lambda p: p[0] == 20)
-            with patch.object(smml, "_THREAD_WORK", work):
-                (U, w), seconds = timed(twenty)
+            (U, w), seconds = timed(partial(solve, block_size=size, callback=lambda p: p[0] == 20))
             rows.append([name, seconds, f"{objective(task, U, w, *CASES[0][:2]):.6g}"])
         table("USPS, 256 columns, 20 online epochs", ["", "Seconds", "Objective"], rows)
 

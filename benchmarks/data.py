@@ -14,12 +14,21 @@ from sklearn.preprocessing import StandardScaler
 SMALL = ("iris", "wdbc", "seeds", "wine", "ionosphere", "sonar", "heart")
 LARGE = ("mfeat", "semeion", "usps", "isolet", "letter", "pendigits", "satimage")
 UNTUNED = ("digits", "shuttle", "caltech10_surf")
+SPOILED = ("wine", "wdbc", "digits")
+TABLES = (
+    *("australian", "pima", "bands", "vehicle", "vowel", "libras", "spambase", "phoneme"),
+    *("texture", "german", "splice", "chess", "tictactoe", "contraceptive", "segment"),
+    *("magic", "monk2", "glass", "waveform", "churn", "credit"),
+)
+WIDE = ("orl", "yale", "colon", "madelon")
+REGRESSION = ("housing", "kin8nm", "cpuact", "abalone", "puma32h", "pol", "diabetes")
 
 SHIPPED = {
     "iris": datasets.load_iris,
     "wine": datasets.load_wine,
     "wdbc": datasets.load_breast_cancer,
     "digits": datasets.load_digits,
+    "diabetes": datasets.load_diabetes,
 }
 OPENML = {  # several ids are views of the same rows, joined side by side
     "seeds": [1499],
@@ -32,7 +41,7 @@ OPENML = {  # several ids are views of the same rows, joined side by side
     "isolet": [300],
     "letter": [6],
     "pendigits": [32],
-    "satimage": [182],
+    "satimage": [182],  # 6,430 rows, five fewer than at UCI
     "shuttle": [40685],
 }
 
@@ -60,6 +69,7 @@ class Dataset(NamedTuple):
     y: np.ndarray
     split: np.ndarray | None = None
     group: np.ndarray | None = None
+    text: np.ndarray | None = None
 
     @property
     def small(self) -> bool:
@@ -86,7 +96,7 @@ class Catalog:
     """The sets on hand: a folder's, else scikit-learn's, else OpenML's if asked for."""
 
     def __init__(self, folder: Path | None, download: bool, only: list[str] | None) -> None:
-        self.files = {path.stem: path for path in sorted(folder.glob("*.npz"))} if folder else {}
+        self.files = {path.stem: path for path in sorted(folder.rglob("*.npz"))} if folder else {}
         if folder and not self.files and not (download and folder.is_dir()):
             raise ValueError(f"--data must be a folder of .npz files; {folder} has none")
         known = list(dict.fromkeys([*SHIPPED, *self.files, *(OPENML if download else ())]))
@@ -101,12 +111,17 @@ class Catalog:
                 print(f"skipping {name}: see --data, --download and --sets", file=sys.stderr)
             elif name in self.files:
                 with np.load(self.files[name]) as file:
-                    X, y = file["X"].astype(float), np.unique(file["y"], return_inverse=True)[1]
-                    yield Dataset(name, X, y, file.get("split"), file.get("group"))
+                    y = file["y"] if name in REGRESSION else numbered(file["y"])
+                    extras = map(file.get, ("split", "group", "text"))
+                    yield Dataset(name, file["X"].astype(float), y, *extras)
             elif name in SHIPPED:
                 yield Dataset(name, *SHIPPED[name](return_X_y=True))
             elif fetched := fetch(name):
                 yield fetched
+
+
+def numbered(labels: np.ndarray) -> np.ndarray:
+    return np.unique(labels, return_inverse=True)[1]
 
 
 def fetch(name: str) -> Dataset | None:
@@ -116,5 +131,8 @@ def fetch(name: str) -> Dataset | None:
     except (OSError, ValueError) as error:
         print(f"skipping {name}: the download failed: {error}", file=sys.stderr)
         return None
-    X = np.hstack([view.data for view in views]).astype(float)
-    return Dataset(name, X, np.unique(views[0].target, return_inverse=True)[1])
+    y = numbered(views[0].target)
+    if not all(np.array_equal(numbered(view.target), y) for view in views):
+        print(f"skipping {name}: its views do not share their labels", file=sys.stderr)
+        return None
+    return Dataset(name, np.hstack([view.data for view in views]).astype(float), y)

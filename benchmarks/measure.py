@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
@@ -20,6 +21,7 @@ from benchmarks.data import Fold
 
 ROOT = Path(__file__).resolve().parents[1]
 THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "NUMBA")]
+THREAD_VARIABLES += ["VECLIB_MAXIMUM_THREADS"]
 
 Learner = Callable[[np.ndarray, np.ndarray], Any]  # returns a metric, or None for Euclidean
 
@@ -41,9 +43,16 @@ def progress(message: str) -> None:
     print(f"... {message}", file=sys.stderr, flush=True)
 
 
+def cell(value: Any) -> str:
+    """Format a table's entry; NaN, which marks what was not run, is left blank."""
+    if not isinstance(value, float):
+        return str(value)
+    return "" if np.isnan(value) else f"{value:.2f}"
+
+
 def table(title: str, head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a Markdown table, unless it has no rows."""
-    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in rows]
+    cells = [[cell(x) for x in row] for row in rows]
     if not cells:
         return
     widths = [max(3, *map(len, column)) for column in zip(head, *cells, strict=True)]
@@ -76,6 +85,15 @@ def predict(fold: Fold, metric: Any = None, k: int = 5) -> np.ndarray:
 
 def error(fold: Fold, metric: Any = None, k: int = 5) -> float:
     return 100 * float(np.mean(predict(fold, metric, k) != fold.y_test))
+
+
+def retrieval_scores(E: np.ndarray, y: np.ndarray) -> list[float]:
+    """Query each row against the others: mean average precision, and precision at 1, 10, 50."""
+    D = euclidean_distances(E) + np.diag(np.full(len(y), np.inf))
+    relevant = y[np.argsort(D, kind="stable")[:, :-1]] == y[:, None]
+    precision = np.cumsum(relevant, axis=1) / np.arange(1, len(y))
+    average = np.sum(precision * relevant, axis=1) / relevant.sum(axis=1)
+    return [100 * average.mean(), *(100 * precision[:, [0, 9, 49]].mean(axis=0))]
 
 
 def euclidean(X: np.ndarray, y: np.ndarray) -> None:

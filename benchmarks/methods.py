@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+NCA_SPREAD = 10  # the total variance that the minibatch NCA starts from
+
 
 def ours(name: str, X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
     module = importlib.import_module(name)
@@ -31,13 +33,46 @@ def nca(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
 def mlpack_lmnn(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
     import mlpack
 
-    options = {"k": 3, "optimizer": "lbfgs", "max_iterations": 100}
+    options = {"k": 3, "optimizer": "lbfgs", "max_iterations": 20}  # more are slower and no better
     return mlpack.lmnn(input_=X.copy(), labels=y.copy(), **options)["output"].T
 
 
-def metric_learn(name: str, X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+def lda(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+    model = LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.5).fit(X, y)
+    return model.scalings_[:, : len(model.classes_) - 1].T
+
+
+def minibatch_nca(
+    X: np.ndarray, y: np.ndarray, seed: int, steps: int = 300, size: int = 512, rate: float = 0.003
+) -> np.ndarray:
+    """NCA's log loss within random batches, lowered by Adam: what a practitioner would write."""
+    rng, d = np.random.default_rng(seed), X.shape[1]
+    unit = np.sqrt(X.var(axis=0).sum() / NCA_SPREAD)
+    X = ((X - X.mean(axis=0)) / unit).astype(np.float32)
+    L = np.eye(d, dtype=np.float32)
+    mean, square = np.zeros_like(L), np.zeros_like(L)
+    for step in range(1, steps + 1):
+        rows = rng.choice(len(y), min(size, len(y)), replace=False)
+        E = X[rows] @ L.T
+        P = 2 * E @ E.T - np.sum(E * E, axis=1)
+        np.fill_diagonal(P, -np.inf)
+        P = np.exp((P - P.max(axis=1, keepdims=True)).clip(-40))  # the chance of each neighbour
+        P /= P.sum(axis=1, keepdims=True)
+        own = P * (y[rows, None] == y[rows])
+        W = own / own.sum(axis=1, keepdims=True) - P
+        G = (W.sum(axis=0)[:, None] * E - W @ E - W.T @ E).T @ X[rows]
+        mean += 0.1 * (G - mean)
+        square += 0.001 * (G * G - square)
+        pace = rate * (1 - step / steps) * (1 - 0.999**step) ** 0.5 / (1 - 0.9**step)
+        L -= pace * mean / (np.sqrt(square) + 1e-8)
+    return L.astype(float) / unit
+
+
+def metric_learn(name: str, X: np.ndarray, y: np.ndarray, seed: int, **options: Any) -> np.ndarray:
     learner = getattr(importlib.import_module("metric_learn"), name)
-    return learner(random_state=seed).fit(X, y).components_
+    return learner(random_state=seed, **options).fit(X, y).components_
 
 
 def random_pairs(X: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
@@ -78,7 +113,7 @@ def convex_metric(
 
 def convex(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
     Z, similar, b = random_pairs(X, y, seed)
-    M, _ = convex_metric(Z, similar, b, gamma=300 * X.shape[1] / 900)
+    M, _ = convex_metric(Z, similar, b, gamma=1000 * X.shape[1] / 900)  # as smml.PAPER has it
     w, U = np.linalg.eigh(M)
     return (U * np.sqrt(w.clip(0))).T
 
@@ -88,6 +123,8 @@ METHODS: dict[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
     "smml.fit": partial(ours, "smml"),
     "scikit-learn NCA": nca,
     "mlpack LMNN": mlpack_lmnn,
+    "Minibatch NCA": minibatch_nca,
+    "Shrinkage LDA": lda,
     "metric-learn LMNN": partial(metric_learn, "LMNN"),
     "metric-learn ITML": partial(metric_learn, "ITML_Supervised"),
     "CVXPY": convex,
@@ -104,8 +141,7 @@ def memory(field: str) -> float:
 def main(name: str, folder: Path, cap: float, seeds: int) -> None:
     """Fit every fold in `folder` with every seed, and leave the results there."""
     method, rng = METHODS[name], np.random.default_rng(0)
-    for d in (2, 100) if name == "ldmlt.fit" else (2,):  # load and compile off the clock
-        method(rng.normal(size=(40, d)), np.arange(40) % 2, 0)
+    method(rng.normal(size=(40, 2)), np.arange(40) % 2, 0)  # loads and compiles off the clock
     with np.load(folder / "folds.npz") as file:
         arrays = [file[key] for key in file]
     before, maps, times = memory("VmRSS"), [], []

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
 from sklearn.metrics import confusion_matrix
 from sklearn.model_selection import train_test_split
@@ -18,11 +17,11 @@ from benchmarks.measure import (
     Result,
     Settings,
     apart,
-    digits,
     euclidean,
     here,
     predict,
     progress,
+    retrieval_scores,
     table,
 )
 
@@ -35,31 +34,26 @@ def figure_4(catalog: Catalog) -> None:
         "Random triplets": partial(ldmlt.fit, strategy="random"),
         "Triplets picked once": partial(ldmlt.fit, strategy="static"),
         "PAPER": partial(ldmlt.fit, **ldmlt.PAPER),
-        "Defaults": ldmlt.fit,
     }
-    rows = []
+    rows: list[list[Any]] = []
     for data in catalog.each(SMALL):
         progress(f"LDMLT figure 4: {data.name}")
         rows.append([data.name, *(here(f, data.raw_folds()).error for f in learners.values())])
+    rows += [["mean", *np.mean([row[1:] for row in rows], axis=0)]] if rows else []
     table("LDMLT figure 4: 5-NN error in %", ["Set", *learners], rows)
 
 
 def figure_5(catalog: Catalog) -> None:
-    published = {"mfeat": "642 s, 18 s", "isolet": "4,279 s, 142 s", "semeion": "56 s, 15 s"}
+    learners: dict[str, Learner] = {
+        "Euclidean": euclidean,
+        "PAPER, full": partial(ldmlt.fit, **ldmlt.PAPER),
+        "PAPER, rank 30": partial(ldmlt.fit_compressed, **ldmlt.PAPER),
+    }
     rows = []
-    for data in catalog.each(published):
+    for data in catalog.each(["mfeat", "isolet", "semeion"]):
         progress(f"LDMLT figure 5: {data.name}")
-        folds = data.raw_folds()
-        results = [
-            here(partial(fit, n_jobs=1, **options), folds)
-            for options in (dict(ldmlt.PAPER), dict[str, Any]())
-            for fit in (ldmlt.fit, ldmlt.fit_compressed)
-        ]
-        cells = [f"{r.error:.2f} ({digits(r.seconds)} s)" for r in results]
-        rows.append([data.name, here(euclidean, folds).error, *cells, published[data.name]])
-    head = ["Set", "Euclidean", "PAPER, full", "PAPER, rank 30", "Defaults, full"]
-    head += ["Defaults, rank 30", "Published: full, rank 30"]
-    table("LDMLT figure 5 and table I: 5-NN error in % (time)", head, rows)
+        rows.append([data.name, *(here(f, data.raw_folds()).error for f in learners.values())])
+    table("LDMLT figure 5: 5-NN error in %", ["Set", *learners], rows)
 
 
 def grouped_studies(catalog: Catalog) -> Iterator[tuple[str, list[Fold]]]:
@@ -103,24 +97,12 @@ def tables_2_and_3(catalog: Catalog) -> None:
     table("LDMLT tables II and III: mean accuracy of the classes in %", ["", *learners], rows)
 
 
-def retrieval_scores(E: np.ndarray, y: np.ndarray) -> list[float]:
-    """Query each row against the others: mean average precision, and precision at 1, 10, 50."""
-    D = cdist(E, E) + np.diag(np.full(len(y), np.inf))
-    relevant = y[np.argsort(D, kind="stable")[:, :-1]] == y[:, None]
-    precision = np.cumsum(relevant, axis=1) / np.arange(1, len(y))
-    average = np.sum(precision * relevant, axis=1) / relevant.sum(axis=1)
-    return [100 * average.mean(), *(100 * precision[:, [0, 9, 49]].mean(axis=0))]
-
-
 def table_5(catalog: Catalog) -> None:
-    compressed = partial(ldmlt.fit_compressed, standardize=False)
     learners: dict[str, Learner] = {
         "Euclidean": lambda X, y: np.eye(X.shape[1]),
         "Rank 30, PAPER": partial(ldmlt.fit_compressed, **ldmlt.PAPER),
         "Rank 30, defaults": ldmlt.fit_compressed,
-        "Rank 30, PAPER, standardize=False": partial(compressed, **ldmlt.PAPER),
-        "Rank 30, standardize=False": compressed,
-        "Full, standardize=False": partial(ldmlt.fit, standardize=False),
+        "Full, defaults": ldmlt.fit,
     }
     for data in catalog.each(["caltech10_surf"]):
         progress("LDMLT table V")
@@ -141,14 +123,14 @@ def table_5(catalog: Catalog) -> None:
 
 def small_training_sets(data: Dataset, train: int, test: int, width: float | None) -> list[Fold]:
     """Draw three splits of table 1's sizes. The PCA sees all rows, and no labels."""
-    if width:
-        data = data._replace(X=PCA(width, svd_solver="full").fit_transform(data.X))
+    if width:  # pixels from 0 to 1, the size that metric-learn's fixed margin of 1 is made for
+        data = data._replace(X=PCA(width, svd_solver="full").fit_transform(data.X / 255))
     split = partial(train_test_split, train_size=train, test_size=test, stratify=data.y)
     return [data.fold(*split(np.arange(len(data.y)), random_state=seed)) for seed in range(3)]
 
 
 def accuracy(result: Result) -> str:
-    return result.failure or f"{100 - result.error:.1f} ({digits(result.seconds)} s)"
+    return result.failure or f"{100 - result.error:.1f}"
 
 
 def tables_1_and_2(catalog: Catalog, settings: Settings) -> None:
@@ -175,8 +157,9 @@ def tables_1_and_2(catalog: Catalog, settings: Settings) -> None:
             rows.append(
                 [number, name, raw[0].X.shape[1], plain, *map(accuracy, results), published]
             )
-    head = ["Table", "Set", "Columns", "Euclidean", "CVXPY", "PAPER", "Defaults", "Published"]
-    table("SMML tables 1 and 2: 3-NN accuracy in % (time)", head, rows)
+    head = ["Table", "Set", "Columns", "Euclidean", "CVXPY", "PAPER with blocks", "Defaults"]
+    head += ["Published"]
+    table("SMML tables 1 and 2: 3-NN accuracy in %, with standardize=False", head, rows)
 
 
 def table_3(catalog: Catalog, settings: Settings) -> None:
@@ -195,7 +178,7 @@ def table_3(catalog: Catalog, settings: Settings) -> None:
             ["ITML", accuracy(apart("metric-learn ITML", folds, settings, k=3)), 75.27],
             ["LMNN", accuracy(apart("metric-learn LMNN", folds, settings, k=3)), 76.88],
         ]
-        table("SMML table 3: USPS, 3-NN accuracy in % (time)", ["", "Here", "Published"], rows)
+        table("SMML table 3: USPS, 3-NN accuracy in %", ["", "Here", "Published"], rows)
 
 
 def run(catalog: Catalog, settings: Settings) -> None:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.data import LARGE, SMALL, Catalog, Dataset
+from benchmarks.data import LARGE, REGRESSION, SMALL, Catalog, Dataset
 from benchmarks.measure import Result, Settings, apart, digits, euclidean, here, progress, table
 
 OURS = ["ldmlt.fit", "smml.fit"]
 NCA, REFERENCE = "scikit-learn NCA", "mlpack LMNN"
-PEERS = [NCA, REFERENCE, "metric-learn LMNN", "metric-learn ITML"]
+PEERS = [REFERENCE, NCA, "Minibatch NCA", "Shrinkage LDA"]
+SLOWEST = ["metric-learn LMNN", "metric-learn ITML"]  # too slow for the small sets' 25 folds
 
 Results = dict[str, dict[str, Result]]  # by set, then by method
 
@@ -26,19 +27,38 @@ def compare(data: Dataset, methods: list[str], settings: Settings, seeds: int) -
 
 def quick(catalog: Catalog, settings: Settings) -> None:
     """Both modules beside Euclidean and NCA, on every set at hand."""
-    rows = []
-    for data in catalog.each(catalog.names):
-        plain, *others = compare(data, [NCA, *OURS], settings, seeds=1).values()
+    rows, results = [], []
+    for data in catalog.each(name for name in catalog.names if name not in REGRESSION):
+        results.append(compare(data, [NCA, *OURS], settings, seeds=1))
+        plain, *others = results[-1].values()
         cells = [r.failure or f"{r.error:.2f} ({digits(r.seconds)} s)" for r in others]
         rows.append([data.name, "{} x {}".format(*data.X.shape), plain.error, *cells])
-    table("5-NN error in % (time of one fit)", ["Set", "Size", "Euclidean", NCA, *OURS], rows)
+    caption = "Held-out rows that 5 nearest neighbours get wrong, in % (seconds for one fit)"
+    table(caption, ["Set", "Size", "Euclidean", NCA, *OURS], rows)
+    if results:
+        print(f"\n{conclusion(results)}")
+
+
+def conclusion(results: list[dict[str, Result]]) -> str:
+    """Sum up in a line, over the sets that every method finished."""
+    done = [each for each in results if not any(r.failure for r in each.values())]
+    if not done:
+        return "No set was finished by every method; raise --cap to compare them."
+    means = {name: np.mean([each[name].error for each in done]) for name in done[0]}
+    ranking = ", ".join(
+        f"{name} {means[name]:.2f}%" for name in sorted(means, key=means.__getitem__)
+    )
+    ratio = geometric_mean([each[NCA].seconds / each[OURS[0]].seconds for each in done])
+    return (
+        f"Mean error, best first: {ranking}; NCA takes {digits(ratio)} times as long as {OURS[0]}."
+    )
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """error, time and peak memory beside NCA, LMNN and ITML"""
+    """error, time and peak memory beside LMNN, NCA, LDA and ITML"""
     last: Results = {}
-    for title, names in (("Small", SMALL), ("Large", LARGE)):
-        results = {d.name: compare(d, OURS + PEERS, settings, 3) for d in catalog.each(names)}
+    for title, names, peers in (("Small", SMALL, PEERS), ("Large", LARGE, PEERS + SLOWEST)):
+        results = {d.name: compare(d, OURS + peers, settings, 3) for d in catalog.each(names)}
         if results:
             report(title, results)
             last = results
@@ -51,25 +71,21 @@ def geometric_mean(values: list[float]) -> float:
 
 
 def report(title: str, results: Results) -> None:
-    """Print one table for each measure; a summary needs a figure for every set."""
-    for field, unit, last, summary, show in (
-        ("error", "5-NN error in %", "mean", np.mean, "{:.2f}".format),
-        ("seconds", "seconds for one fit", "geometric mean", geometric_mean, digits),
-        ("memory", "peak memory added, MiB", "most", np.max, "{:,.0f}".format),
-    ):
-        rows = []
-        for method in ["Euclidean"] * (field == "error") + OURS + PEERS:
-            found = [each[method] for each in results.values()]
-            cells = [r.failure or show(getattr(r, field)) for r in found]
-            total = summary([getattr(r, field) for r in found])
-            rows.append([method, *cells, "" if np.isnan(total) else show(float(total))])
-        table(f"{title} sets: {unit}", ["", *results, last], rows)
-    rows = []
-    for method, peer in ((OURS[0], NCA), (OURS[0], REFERENCE), (OURS[1], REFERENCE)):
-        ratios = [each[peer].seconds / each[method].seconds for each in results.values()]
-        cells = ["" if np.isnan(x) else digits(x) for x in [*ratios, geometric_mean(ratios)]]
-        rows.append([f"{method} against {peer}", *cells])
-    table(f"{title} sets: times faster", ["", *results, "geometric mean"], rows)
+    """Print the errors and the costs; a summary needs a figure for every set."""
+    errors, costs = [], []
+    ours = geometric_mean([each[OURS[0]].seconds for each in results.values()])
+    for method in next(iter(results.values())):
+        found = [each[method] for each in results.values()]
+        error, seconds, memory = np.array([r[:3] for r in found]).T
+        errors.append([method, *(r.failure or r.error for r in found), error.mean()])
+        typical = geometric_mean(list(seconds))
+        summary = [
+            "" if np.isnan(x) else digits(x) for x in (typical, typical / ours, memory.max())
+        ]
+        costs.append([method, *(r.failure or digits(r.seconds) for r in found), *summary])
+    table(f"{title} sets: 5-NN error in %", ["", *results, "mean"], errors)
+    head = ["", *results, "geometric mean", f"over {OURS[0]}", "most MiB added"]
+    table(f"{title} sets: seconds for one fit", head, costs[1:])  # Euclidean costs nothing
 
 
 def plot(results: Results, path: Path) -> None:
@@ -78,7 +94,7 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    for number, method in enumerate(OURS + PEERS):
+    for number, method in enumerate(list(next(iter(results.values())))[1:]):
         done = [each for each in results.values() if not each[method].failure]
         if not done:
             continue

@@ -16,7 +16,6 @@ from benchmarks.speed import blobs
 def compressed(catalog: Catalog) -> None:
     for data in catalog.each(["isolet"]):
         folds = data.raw_folds()
-        ldmlt.fit(*blobs(100, 100))
         ldmlt.fit(*blobs(100, 5))
         rows: list[list[Any]] = [["Euclidean", here(euclidean, folds).error, ""]]
         learners: dict[str, partial[Any]] = {
@@ -31,13 +30,20 @@ def compressed(catalog: Catalog) -> None:
         table("ISOLET, all 617 raw columns", ["", "5-NN error in %", "Seconds"], rows)
         U = ldmlt.incremental_svd(np.array_split(data.X, 25), 30)
         best = np.sum(np.linalg.svd(data.X, compute_uv=False)[:30] ** 2)
-        V = ldmlt.incremental_svd((data.X[[i % len(data.X)]] for i in range(100_000)), 30)
-        row = [
-            f"{np.sum((data.X @ U) ** 2) / best:.3%}",
-            f"{np.abs(V.T @ V - np.eye(30)).max():.0e}",
-        ]
-        head = ["Energy kept from 25 chunks", "Largest entry of U'U - I after 100,000 single rows"]
-        table("incremental_svd on ISOLET, rank 30", head, [row])
+        row = [f"{np.sum((data.X @ U) ** 2) / best:.3%}"]
+        table("incremental_svd on ISOLET in 25 chunks", ["Energy kept of the best rank 30"], [row])
+
+
+def table_1(catalog: Catalog) -> None:
+    published = {"mfeat": "642, 18", "semeion": "56, 15"}
+    ldmlt.fit(*blobs(100, 5), **ldmlt.PAPER)
+    rows = []
+    for data in catalog.each(published):
+        progress(f"LDMLT table I: {data.name}")
+        fits = [partial(fit, **ldmlt.PAPER) for fit in (ldmlt.fit, ldmlt.fit_compressed)]
+        seconds = [here(fit, data.raw_folds()).seconds for fit in fits]
+        rows.append([data.name, *seconds, published[data.name]])
+    table("LDMLT table I: seconds with PAPER", ["Set", "Full", "Rank 30", "Published"], rows)
 
 
 def streams(catalog: Catalog) -> None:
@@ -71,12 +77,13 @@ def stream_cost(rows: int) -> list[float]:
 def run(catalog: Catalog, settings: Settings) -> None:
     """the compressed form, the incremental SVD and streams"""
     compressed(catalog)
+    table_1(catalog)
     streams(catalog)
     rows = []
     for name, call in {
         "fit_compressed, 5,000 x 100,000 sparse, rank 30": "sparse_cost()",
-        "fit_stream, 1,000,000 x 16": "stream_cost(10**6)",
-        "fit_stream, 10,000,000 x 16": "stream_cost(10**7)",
+        "fit_stream, 300,000 x 16": "stream_cost(300_000)",
+        "fit_stream, 3,000,000 x 16": "stream_cost(3_000_000)",
     }.items():
         progress(name)
         rows.append([name, *fresh("wide", call)])

@@ -1,7 +1,7 @@
 """Stream a Dask array's blocks into one fit, then search a parameter on a cluster.
 
-The cluster here is local. For a real one, pass its address to `Client`, and install
-this project on the workers.
+The cluster here is local. For a real one, write `Client(address)` with no other
+argument, and install this project on the workers.
 """
 
 import dask.array as da
@@ -34,7 +34,7 @@ def main() -> None:
         blocks = (da.compute(X.blocks[i], y.blocks[i]) for i in range(1, X.numblocks[0]))
         print(f"fit_stream: {score(ldmlt.fit_stream(blocks), *held):.1%} right")
 
-        alphas = [0.001, 0.01, 0.1]
+        alphas = [0.05, 0.2, 0.5]
         train, test = client.scatter([da.compute(X.blocks[1], y.blocks[1]), held])
         trials = [client.submit(trial, alpha, train, test) for alpha in alphas]
         for alpha, result in zip(alphas, client.gather(trials), strict=True):

@@ -11,7 +11,7 @@ from sklearn.datasets import load_wine
 import ldmlt
 
 X, y = load_wine(return_X_y=True)
-metrics = [np.diag(1 / X.var(axis=0))]  # where fit starts
+metrics = [np.diag(1 / X.var(axis=0))]  # where PAPER starts
 ldmlt.fit(X, y, **ldmlt.PAPER, callback=lambda progress: metrics.append(progress.metric))
 
 figure, (top, bottom) = plt.subplots(2, 4, figsize=(11, 5), sharey="row", layout="constrained")

@@ -1,4 +1,4 @@
-"""A scikit-learn transformer around either `fit`. Copy the class into your project.
+"""A scikit-learn transformer around the `fit` functions. Copy it into your project.
 
 Run as a script, it searches a pipeline with RBF features in front: the kernel variant
 that the LDMLT paper proposes for classes that no linear map separates.
@@ -12,12 +12,22 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+FUNCTIONS = {
+    "ldmlt": ("ldmlt", "fit"),
+    "regression": ("ldmlt", "fit_regression"),
+    "smml": ("smml", "fit"),
+}
+
 
 class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Learn a metric with `method`, "ldmlt" or "smml", and map rows into its space.
+    """Learn a metric with `method`, and map rows into its space.
 
-    `options` holds further keywords for that module's `fit`. The output has
-    `n_components` columns, or as many as the input.
+    `method` is "ldmlt" or "smml" for classes, or "regression" for `ldmlt.fit_regression`.
+    `max_iter`, `standardize`, `rank` and `gamma` (SMML) and `alpha` (LDMLT) go to that
+    function unless they are None, and `options` holds any further keywords for it.
+
+    The output has `n_components` columns, or as many as the input. With a `rank` it has at
+    most that many, and none of zeros; LDMLT learns at full rank and is then cut.
     """
 
     def __init__(
@@ -26,22 +36,49 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         n_components: int | None = None,
         options: dict[str, Any] | None = None,
         random_state: Any = 0,
+        *,
+        max_iter: int | None = None,
+        standardize: bool | None = None,
+        rank: int | None = None,
+        gamma: float | None = None,
+        alpha: float | None = None,
     ) -> None:
         self.method = method
         self.n_components = n_components
         self.options = options
         self.random_state = random_state
+        self.max_iter = max_iter
+        self.standardize = standardize
+        self.rank = rank
+        self.gamma = gamma
+        self.alpha = alpha
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> "MetricLearner":
-        if self.method not in ("ldmlt", "smml"):
-            raise ValueError(f"method must be 'ldmlt' or 'smml'; got {self.method!r}")
-        module = importlib.import_module(self.method)  # only the one in use need be present
-        rows, labels = validate_data(self, X, y, ensure_min_samples=3)
-        self.metric_ = module.fit(
-            rows, labels, random_state=self.random_state, **self.options or {}
-        )
-        self._n_features_out = self.n_components or rows.shape[1]
-        self.components_ = module.components(self.metric_, self._n_features_out, X=rows)
+        if self.method not in FUNCTIONS:
+            raise ValueError(f"method must be one of {list(FUNCTIONS)}; got {self.method!r}")
+        module_name, function = FUNCTIONS[self.method]
+        module = importlib.import_module(module_name)  # only the one in use need be present
+        rows, target = validate_data(self, X, y, ensure_min_samples=3)
+
+        options = {"random_state": self.random_state, **(self.options or {})}
+        for name in ("max_iter", "standardize", "rank", "gamma", "alpha"):
+            if getattr(self, name) is not None:
+                options[name] = getattr(self, name)
+        rank = options.get("rank") if self.method == "smml" else options.pop("rank", None)
+        rounds: list[int] = []
+        callback = options.pop("callback", None)
+
+        def count(progress: Any) -> object:
+            rounds.append(progress.iteration)
+            return callback and callback(progress)
+
+        self.metric_ = getattr(module, function)(rows, target, callback=count, **options)
+        self.n_iter_ = len(rounds)
+        width = self.n_components or rows.shape[1]
+        self.components_ = module.components(self.metric_, width, X=rows)
+        if rank is not None:  # and so no rows of zeros, whatever n_components asks
+            self.components_ = self.components_[self.components_.any(axis=1)][:rank]
+        self._n_features_out = len(self.components_)
         return self
 
     def transform(self, X: ArrayLike) -> np.ndarray:
