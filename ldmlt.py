@@ -324,14 +324,15 @@ def fit_compressed(
     if standardize is None:
         standardize = not sparse.issparse(data)
     if basis is None and init is None:
-        frame = _Frame(_scale(data, standardize, plan))
+        frame = _Frame(_scale(data, standardize, plan, gently=True))  # outside U it stays for good
         rows = classes.sample(_SVD_ROWS, plan.rng)
         U = _truncated_svd(frame.standardized(data[rows]), rank, plan.rng)
         frame, F = _Frame(frame.scale, U), np.eye(U.shape[1])
     else:
         frame, F = _start_compressed(data.shape[1], basis, init)
     if strategy == "nearest":
-        samples = ((frame, classes.draw(data, plan.rng)) for _ in range(plan.max_iter))
+        draw = partial(classes.draw, data, plan.rng, _COMPRESSED_ANCHORS)
+        samples = ((frame, draw()) for _ in range(plan.max_iter))
         return _block_cycles(samples, data.shape[0], F, plan)
     return _algorithm_3(frame, classes.whole(data), F, plan)
 
@@ -590,7 +591,7 @@ def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: fl
 
 _SPARE_DIRECTIONS = 10  # carried by both SVDs, so that a slow starter can join the leaders
 _SVD_ROWS = 4096  # that `fit_compressed` takes its basis from
-_SVD_PASSES = 3  # of the randomised SVD over those rows
+_SVD_PASSES = 5  # of the randomised SVD over those rows
 _SVD_BLOCK = 64  # the fewest rows of a large chunk that the incremental SVD takes at a time
 _LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
@@ -897,6 +898,7 @@ def _whole_space(
 _CYCLES = 5
 _STEPS = 2  # on each cycle's triplets
 _ALPHA = 0.43
+_COLUMN_LIMIT = 0.7  # times alpha; see `_weigh_columns`
 _MARGIN = 0.15  # rho, as a share of the anchor's scale
 _SOFTNESS = 0.31  # the width over which a triplet fades from violated to met, in the same unit
 _LEAST_SCALE = 0.25  # of an anchor, as a share of the mean distance to its dissimilar rows
@@ -906,6 +908,8 @@ _RESTRAINT = (0.07, 0.25)  # the least and the most weight of drawing M back tow
 _RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn their noise
 _FULL_STEP = 3.5  # eta nears this many times d / (active anchors) once these are many
 _OUTSIDE_RATE = 2.0  # how fast the part outside U changes its weight
+_OUTSIDE_OFFSET = 0.5  # the share of that part's mean which the soft test leaves out
+_COMPRESSED_ANCHORS = 2048  # more than usual, since that part adds noise to every step
 
 
 def _fit_by_blocks(
@@ -914,7 +918,8 @@ def _fit_by_blocks(
     """The default fit: choose the columns' scale, then take block steps on fresh samples."""
     frame, F = _start(X, init, standardize, plan)
     if standardize and init is None:
-        frame = _Frame(_weigh_columns(draw, frame.scale, plan.alpha or _ALPHA, plan.n_jobs))
+        limit = _COLUMN_LIMIT * (plan.alpha or _ALPHA)
+        frame = _Frame(_weigh_columns(draw, frame.scale, limit, plan.n_jobs))
     if len(X) < X.shape[1] and init is None:  # no step can leave the span of the rows
         U = _span(frame.standardized(X))
         frame, F = _Frame(frame.scale, U, dense=True), np.eye(U.shape[1])
@@ -1010,7 +1015,10 @@ def _block_step(
     E, anchors, near, outside = block
     d = len(L)
     inside = _lengths(E, anchors, near)  # p'Mp and q'Mq, but for what lies outside U
-    weights, _ = _triplet_weights(inside + outside, near)  # above 0 for a p, below 0 for a q
+    # What all of an anchor's neighbours share outside U would only blur its soft test.
+    shared = _OUTSIDE_OFFSET * outside.mean(axis=(1, 2), keepdims=True)
+    D = np.maximum(inside + outside - shared, 0)
+    weights, _ = _triplet_weights(D, near)  # above 0 for a p, below 0 for a q
     G = E.T @ _weighted_differences(E, anchors, near, weights)  # the sum, as one product
 
     # Each anchor that misses its margin adds about 1 to this.
@@ -1083,11 +1091,11 @@ def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Return the squared distance from each anchor to each of its near rows; 0 for none."""
     D = np.zeros(near.shape)
     for a, kind, nth in np.ndindex(near.shape):
-        i, j = anchors[a], near[a, kind, nth]
-        if j >= 0:
+        if near[a, kind, nth] >= 0:
+            anchor, row = E[anchors[a]], E[near[a, kind, nth]]
             total = E.dtype.type(0)
-            for column in range(E.shape[1]):
-                total += (E[i, column] - E[j, column]) ** 2
+            for column in range(len(row)):
+                total += (anchor[column] - row[column]) ** 2
             D[a, kind, nth] = total
     return D
 
@@ -1184,7 +1192,7 @@ def _random_bins(places: _Array, rng: np.random.Generator) -> _Array:
 
 # ---- Given triplets
 
-_GIVEN_MARGIN = 0.3  # rho, as a share of the mean of a triplet's two distances
+_GIVEN_MARGIN = 0.45  # rho, as a share of the mean of a triplet's two distances
 _GIVEN_RATE = 3.5  # alpha is this times d / m, as a step moves one direction of d
 _FRESH_ALPHA = 0.1  # but no more than this,
 _RESUMED_ALPHA = 0.02  # or than this, lest a few new triplets undo what `init` has learned
@@ -1312,11 +1320,11 @@ class _Frame(NamedTuple):
         return np.asarray(metric) if self.dense else metric
 
 
-def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
+def _scale(X: Any, standardize: bool, plan: _Plan, gently: bool = False) -> _Array:
     """Return what each column is divided by before learning."""
     if not standardize:
         return np.ones(X.shape[1])
-    return _starting_scale(X, plan.rng) if plan.strategy == "nearest" else _z_scale(X)
+    return _starting_scale(X, plan.rng, gently) if plan.strategy == "nearest" else _z_scale(X)
 
 
 def _dense_frame(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Frame:
@@ -1387,27 +1395,31 @@ _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in 
 _NEGLIGIBLE = 1e-100
 
 
-def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
+def _starting_scale(X: Any, rng: np.random.Generator, gently: bool = False) -> _Array:
     """Return how much two rows typically differ in each column, where they differ at all.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
+    scale, however rare its ones, where z-scores would inflate the rare ones. With `gently`, a
+    column of three or more values leaves its z-score only once one value fills most of it.
     """
     n = X.shape[0]
     sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
-    scale = _by_column(_typical_difference, sample)
+    scale = _by_column(partial(_typical_difference, gently), sample)
     unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
     if unknown.any():
         scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
     return scale
 
 
-def _typical_difference(columns: _Array) -> _Array:
+def _typical_difference(gently: bool, columns: _Array) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
     n, ordered = columns.shape[1], np.sort(columns)
     is_new = np.diff(ordered, prepend=-np.inf) > 0
     smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
     chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
+    if gently:
+        graded = is_new.sum(axis=1) > 2
+        chance[graded] = np.minimum(2 * chance[graded], 1)
 
     deviations = ordered - ordered[:, [n // 2]]
     sizes = np.sort(np.abs(deviations))
@@ -1572,7 +1584,8 @@ def _keep_nearest(
     """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
     last, passed_over = len(best) - 1, 0
     worst = best[last]
-    for offset, distance in enumerate(D[start:stop]):
+    for at in range(np.uint64(start), np.uint64(stop)):  # unsigned, so no test for wrap-around
+        distance = D[at]
         if distance >= worst:
             continue
         if distance <= floor:
@@ -1582,7 +1595,7 @@ def _keep_nearest(
         while k > 0 and best[k - 1] > distance:
             best[k], rows[k] = best[k - 1], rows[k - 1]
             k -= 1
-        best[k], rows[k] = distance, start + offset
+        best[k], rows[k] = distance, at
         worst = best[last]
     return passed_over
 
@@ -1676,12 +1689,12 @@ class _Classes:
         labels = self.labels[self.order]
         return _Sample(X[self.order], labels, _with_partner(labels))
 
-    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
+    def draw(self, X: Any, rng: np.random.Generator, anchors: int = _ANCHORS) -> _Sample:
         """Return a sample whose size does not grow with X."""
         rows = self.sample(_CANDIDATES, rng)
         labels = self.labels[rows]
         able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(anchors, rng)])
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""

@@ -1006,7 +1006,7 @@ def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _A
 
 _GIVEN_GAMMA, _GIVEN_POWER = 0.1, 1.5  # gamma is this times (pairs / columns) to this power,
 _MOST_GIVEN_GAMMA = 100.0  # but no more than this
-_GIVEN_TARGETS = (0.6, 1.2)  # as shares of the pairs' mean distance
+_GIVEN_TARGETS = (0.4, 1.4)  # as shares of the pairs' mean distance
 _WILD_DIFFERENCE = 20  # times a column's scale; a larger one comes from a code such as -9999
 _FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
 
@@ -1160,27 +1160,31 @@ _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in 
 _NEGLIGIBLE = 1e-100
 
 
-def _starting_scale(X: Any, rng: np.random.Generator) -> _Array:
+def _starting_scale(X: Any, rng: np.random.Generator, gently: bool = False) -> _Array:
     """Return how much two rows typically differ in each column, where they differ at all.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
+    scale, however rare its ones, where z-scores would inflate the rare ones. With `gently`, a
+    column of three or more values leaves its z-score only once one value fills most of it.
     """
     n = X.shape[0]
     sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
-    scale = _by_column(_typical_difference, sample)
+    scale = _by_column(partial(_typical_difference, gently), sample)
     unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
     if unknown.any():
         scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
     return scale
 
 
-def _typical_difference(columns: _Array) -> _Array:
+def _typical_difference(gently: bool, columns: _Array) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
     n, ordered = columns.shape[1], np.sort(columns)
     is_new = np.diff(ordered, prepend=-np.inf) > 0
     smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
     chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
+    if gently:
+        graded = is_new.sum(axis=1) > 2
+        chance[graded] = np.minimum(2 * chance[graded], 1)
 
     deviations = ordered - ordered[:, [n // 2]]
     sizes = np.sort(np.abs(deviations))
@@ -1345,7 +1349,8 @@ def _keep_nearest(
     """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
     last, passed_over = len(best) - 1, 0
     worst = best[last]
-    for offset, distance in enumerate(D[start:stop]):
+    for at in range(np.uint64(start), np.uint64(stop)):  # unsigned, so no test for wrap-around
+        distance = D[at]
         if distance >= worst:
             continue
         if distance <= floor:
@@ -1355,7 +1360,7 @@ def _keep_nearest(
         while k > 0 and best[k - 1] > distance:
             best[k], rows[k] = best[k - 1], rows[k - 1]
             k -= 1
-        best[k], rows[k] = distance, start + offset
+        best[k], rows[k] = distance, at
         worst = best[last]
     return passed_over
 
@@ -1432,12 +1437,12 @@ class _Classes:
         labels = self.labels[self.order]
         return _Sample(X[self.order], labels, _with_partner(labels))
 
-    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
+    def draw(self, X: Any, rng: np.random.Generator, anchors: int = _ANCHORS) -> _Sample:
         """Return a sample whose size does not grow with X."""
         rows = self.sample(_CANDIDATES, rng)
         labels = self.labels[rows]
         able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(anchors, rng)])
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""

@@ -408,7 +408,7 @@ def test_an_explicit_gamma_weighs_the_loss_by_d_over_the_pairs(rng):
     pairs, similar = labelled_pairs(y, rng)
     M = smml.fit_pairs(X, pairs, similar, gamma=30, standardize=False, tol=1e-6)
     Z = X[pairs[:, 0]] - X[pairs[:, 1]]
-    b = np.mean(np.sum(Z**2, axis=1)) * np.where(similar, 0.6, 1.2)
+    b = np.mean(np.sum(Z**2, axis=1)) * np.where(similar, 0.4, 1.4)
     U, w = smml.solve(Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600)
     assert_allclose(M, U * w @ U.T, atol=0.02)
 
