@@ -1115,22 +1115,6 @@ def _weighted_differences(E: _Array, anchors: _Array, near: _Array, weights: _Ar
     return H
 
 
-@_jit
-def _count_found(rows: _Array) -> int:
-    count = 0
-    for row in rows:
-        count += row >= 0
-    return count
-
-
-@_jit
-def _mean(values: _Array, count: int) -> float:
-    total = 0.0
-    for at in range(count):
-        total += values[at]
-    return total / count
-
-
 # ---- Weighing the columns, the same in both modules
 
 _COLUMN_TESTS = 3  # rounds in which the columns are weighed
@@ -1494,6 +1478,7 @@ _SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _BLOCK_ENTRIES = 2**20  # of a temporary array
+_HEAT = 128  # rows; see `_take_nearest`
 
 
 class _Space:
@@ -1540,20 +1525,23 @@ class _Space:
         and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
-        best = np.full(near.shape, np.inf, self.E.dtype)
+        best = np.zeros(near.shape)
         low, high = self.low[anchors], self.high[anchors]
-        counts = []
+        bits, counts = np.dtype(f"i{self.E.itemsize}"), []
 
         def visit(b: slice, D: _Array, noise: _Array) -> None:
-            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+            counts.append(
+                _find_nearest(D, bits, low[b], high[b], noise, near_copy, near[b], best[b])
+            )
 
         self.scan(anchors, visit)
-        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
+        return near, best, sum(counts)
 
 
 @_jit
 def _find_nearest(
     D: _Array,
+    bits: np.dtype[Any],
     low: _Array,
     high: _Array,
     noise: _Array,
@@ -1564,40 +1552,75 @@ def _find_nearest(
     """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
     copies = 0
     for a in range(len(D)):
+        classmates = D[a, low[a] : high[a]].copy()
+        D[a, low[a] : high[a]] = np.inf
         rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
-        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
-            copies += _keep_nearest(D[a], start, stop, float(noise[a]), rows, Q)
-        total = count = 0.0
-        for k in range(len(Q)):
-            if rows[k] >= 0:
-                total += Q[k]
-                count += 1
-        floor = noise[a] + near_copy * total / max(count, 1.0)
-        _keep_nearest(D[a], low[a], high[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+        copies += _take_nearest(D[a], bits, np.float64(noise[a]), np.int64(0), rows, Q)
+        floor = noise[a] + near_copy * _mean(Q, _count_found(rows))
+        _take_nearest(classmates, bits, floor, low[a], near[a, _SIMILAR], best[a, _SIMILAR])
     return copies
 
 
 @_jit
-def _keep_nearest(
-    D: _Array, start: int, stop: int, floor: float, rows: _Array, best: _Array
+def _take_nearest(
+    D: _Array, bits: np.dtype[Any], floor: float, first_row: int, rows: _Array, best: _Array
 ) -> int:
-    """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
-    last, passed_over = len(best) - 1, 0
-    worst = best[last]
-    for at in range(np.uint64(start), np.uint64(stop)):  # unsigned, so no test for wrap-around
-        distance = D[at]
-        if distance >= worst:
-            continue
-        if distance <= floor:
-            passed_over += 1
-            continue
-        k = last
-        while k > 0 and best[k - 1] > distance:
-            best[k], rows[k] = best[k - 1], rows[k - 1]
-            k -= 1
-        best[k], rows[k] = distance, at
-        worst = best[last]
+    """Move D's least entries into `best`, ascending; pass over and count those up to `floor`.
+
+    It is a tournament. D is cut into heats, and the best of their winners is taken. Only
+    that heat is then run again.
+    """
+    floor, passed_over = D.dtype.type(floor), 0
+    for at in range(len(D)):
+        passed_over += D[at] <= floor
+        D[at] = D[at] if D[at] > floor else D.dtype.type(np.inf)
+    keys = D.view(bits)  # positive floats sort as their bits do, and integers compare faster
+    winners = np.empty((len(D) - 1) // _HEAT + 1, bits)
+    for heat in range(len(winners)):
+        winners[heat] = _least(keys[heat * _HEAT : (heat + 1) * _HEAT])
+    for k in range(len(rows)):
+        heat = _place(winners, _least(winners))
+        runners = keys[heat * _HEAT : (heat + 1) * _HEAT]
+        at = heat * _HEAT + _place(runners, winners[heat])
+        if D[at] == np.inf:
+            break
+        rows[k], best[k] = first_row + at, D[at]
+        D[at] = np.inf
+        winners[heat] = _least(runners)
     return passed_over
+
+
+@_jit
+def _least(keys: _Array) -> int:
+    least = keys[0]
+    for at in range(len(keys)):
+        least = min(least, keys[at])
+    return least
+
+
+@_jit
+def _place(keys: _Array, key: int) -> int:
+    """Return the first place of a key, by a loop with no exit, which the compiler can widen."""
+    first = end = np.int32(len(keys))
+    for at in range(len(keys)):
+        first = min(first, np.int32(at) if keys[at] == key else end)
+    return first
+
+
+@_jit
+def _count_found(rows: _Array) -> int:
+    count = 0
+    for row in rows:
+        count += row >= 0
+    return count
+
+
+@_jit
+def _mean(values: _Array, count: int) -> float:
+    total = 0.0
+    for at in range(count):
+        total += values[at]
+    return total / max(count, 1)
 
 
 def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:

@@ -152,7 +152,7 @@ def fit(
     gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
         distances are divided by a typical one, and gamma is multiplied by d / pairs. By
-        default it grows with the rows for each column, and is 1,000 with "random".
+        default it is 15,000 / d, and 1,000 with "random".
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
@@ -183,7 +183,7 @@ def fit(
     _check_choice(strategy, "strategy", ("nearest", "random"))
     if strategy == "nearest":
         learn, usual_tol = _fit_nearest, _NEAREST_TOL
-        usual_gamma = _NEAREST_GAMMA * np.sqrt(min(len(data), _ANCHORS) / data.shape[1])
+        usual_gamma = _NEAREST_GAMMA / data.shape[1]
     else:
         learn, usual_tol, usual_gamma = _fit_random, _PAPER_TOL, _PAPER_GAMMA
     gamma = usual_gamma if gamma is None else gamma
@@ -880,12 +880,12 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 # ---- The default pairs: strategy="nearest"
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
-_NEAREST_GAMMA = 160.0  # gamma is this times the root of the anchors for each column
+_NEAREST_GAMMA = 15000.0  # gamma is this over d: more columns fit noise more easily
 _NEAREST_TOL = 1.0
-_PICKS = 6  # times that pairs are picked
-_SAMPLES = 2  # in a pick, if X has more rows than a sample has anchors
+_PICKS = 4  # times that pairs are picked
+_KEEP = 4
 _PAIRS = 3  # of each kind for an anchor
-_GAP = 0.45  # targets lie this share below and above an anchor's own scale
+_GAP = 0.5  # targets lie this share below and above an anchor's own scale
 _EVENNESS = 0.7  # see `_nearest_pairs`
 _COLUMN_LIMIT = 0.1  # see `_weigh_columns`
 _LEAST_ROOM = 32  # the least rank at which pairs are picked
@@ -894,8 +894,9 @@ _LEAST_ROOM = 32  # the least rank at which pairs are picked
 def _fit_nearest(
     X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
 ) -> _Array:
-    """Pick near pairs under the current metric, make one round, and again; then solve.
+    """Add near pairs under the current metric, make one round, and again; then solve.
 
+    Earlier pairs are kept, so that the rows which one round pushed apart do not return.
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
     draw = partial(classes.draw, X, plan.rng)
@@ -908,10 +909,11 @@ def _fit_nearest(
     p = _lowered(plan, rows - rows[0])
     monitor = _Monitor(plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
 
+    picks = []
+
     def pick(root: _Array | None) -> _Problem:
-        samples = _SAMPLES if len(X) > _ANCHORS else 1
-        parts = [_nearest_pairs(frame, draw(), root, plan.n_jobs) for _ in range(samples)]
-        Z, similar, b = map(np.concatenate, zip(*parts, strict=True))
+        picks.append(_nearest_pairs(frame, draw(), root, plan.n_jobs))
+        Z, similar, b = map(np.concatenate, zip(*picks[-_KEEP:], strict=True))
         return _per_pair(Z, similar, b, method, X.shape[1])
 
     problem = pick(None)
@@ -1259,6 +1261,7 @@ _SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _BLOCK_ENTRIES = 2**20  # of a temporary array
+_HEAT = 128  # rows; see `_take_nearest`
 
 
 class _Space:
@@ -1305,20 +1308,23 @@ class _Space:
         and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
-        best = np.full(near.shape, np.inf, self.E.dtype)
+        best = np.zeros(near.shape)
         low, high = self.low[anchors], self.high[anchors]
-        counts = []
+        bits, counts = np.dtype(f"i{self.E.itemsize}"), []
 
         def visit(b: slice, D: _Array, noise: _Array) -> None:
-            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+            counts.append(
+                _find_nearest(D, bits, low[b], high[b], noise, near_copy, near[b], best[b])
+            )
 
         self.scan(anchors, visit)
-        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
+        return near, best, sum(counts)
 
 
 @_jit
 def _find_nearest(
     D: _Array,
+    bits: np.dtype[Any],
     low: _Array,
     high: _Array,
     noise: _Array,
@@ -1329,40 +1335,75 @@ def _find_nearest(
     """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
     copies = 0
     for a in range(len(D)):
+        classmates = D[a, low[a] : high[a]].copy()
+        D[a, low[a] : high[a]] = np.inf
         rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
-        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
-            copies += _keep_nearest(D[a], start, stop, float(noise[a]), rows, Q)
-        total = count = 0.0
-        for k in range(len(Q)):
-            if rows[k] >= 0:
-                total += Q[k]
-                count += 1
-        floor = noise[a] + near_copy * total / max(count, 1.0)
-        _keep_nearest(D[a], low[a], high[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+        copies += _take_nearest(D[a], bits, np.float64(noise[a]), np.int64(0), rows, Q)
+        floor = noise[a] + near_copy * _mean(Q, _count_found(rows))
+        _take_nearest(classmates, bits, floor, low[a], near[a, _SIMILAR], best[a, _SIMILAR])
     return copies
 
 
 @_jit
-def _keep_nearest(
-    D: _Array, start: int, stop: int, floor: float, rows: _Array, best: _Array
+def _take_nearest(
+    D: _Array, bits: np.dtype[Any], floor: float, first_row: int, rows: _Array, best: _Array
 ) -> int:
-    """Insert the least of D[start:stop] into the ascending `best`; count those up to `floor`."""
-    last, passed_over = len(best) - 1, 0
-    worst = best[last]
-    for at in range(np.uint64(start), np.uint64(stop)):  # unsigned, so no test for wrap-around
-        distance = D[at]
-        if distance >= worst:
-            continue
-        if distance <= floor:
-            passed_over += 1
-            continue
-        k = last
-        while k > 0 and best[k - 1] > distance:
-            best[k], rows[k] = best[k - 1], rows[k - 1]
-            k -= 1
-        best[k], rows[k] = distance, at
-        worst = best[last]
+    """Move D's least entries into `best`, ascending; pass over and count those up to `floor`.
+
+    It is a tournament. D is cut into heats, and the best of their winners is taken. Only
+    that heat is then run again.
+    """
+    floor, passed_over = D.dtype.type(floor), 0
+    for at in range(len(D)):
+        passed_over += D[at] <= floor
+        D[at] = D[at] if D[at] > floor else D.dtype.type(np.inf)
+    keys = D.view(bits)  # positive floats sort as their bits do, and integers compare faster
+    winners = np.empty((len(D) - 1) // _HEAT + 1, bits)
+    for heat in range(len(winners)):
+        winners[heat] = _least(keys[heat * _HEAT : (heat + 1) * _HEAT])
+    for k in range(len(rows)):
+        heat = _place(winners, _least(winners))
+        runners = keys[heat * _HEAT : (heat + 1) * _HEAT]
+        at = heat * _HEAT + _place(runners, winners[heat])
+        if D[at] == np.inf:
+            break
+        rows[k], best[k] = first_row + at, D[at]
+        D[at] = np.inf
+        winners[heat] = _least(runners)
     return passed_over
+
+
+@_jit
+def _least(keys: _Array) -> int:
+    least = keys[0]
+    for at in range(len(keys)):
+        least = min(least, keys[at])
+    return least
+
+
+@_jit
+def _place(keys: _Array, key: int) -> int:
+    """Return the first place of a key, by a loop with no exit, which the compiler can widen."""
+    first = end = np.int32(len(keys))
+    for at in range(len(keys)):
+        first = min(first, np.int32(at) if keys[at] == key else end)
+    return first
+
+
+@_jit
+def _count_found(rows: _Array) -> int:
+    count = 0
+    for row in rows:
+        count += row >= 0
+    return count
+
+
+@_jit
+def _mean(values: _Array, count: int) -> float:
+    total = 0.0
+    for at in range(count):
+        total += values[at]
+    return total / max(count, 1)
 
 
 def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
