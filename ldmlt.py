@@ -177,7 +177,7 @@ def fit(
         III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
         The learning rate: no step takes more than this share from any direction of M^-1.
-        It is 0.43 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+        It is 0.39 with "nearest", whose steps are few, and otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
@@ -303,9 +303,10 @@ def fit_compressed(
     X : (n, d) array_like or SciPy sparse matrix
         Sparse data stay sparse.
     rank : int
-        How many principal directions to learn in; lowered to what the data have. Outside
-        them the starting distance is kept, and `distances` counts it. `transform` with
-        ``reduced=True`` drops it, and so needs a rank well above the number of classes.
+        How many principal directions to learn in; lowered to what the data have. "nearest"
+        favours those that part the classes. Outside them the starting distance is kept, and
+        `distances` counts it. `transform` with ``reduced=True`` drops it, and so needs a
+        rank well above the number of classes.
     basis : (d, l) array_like, optional
         Orthonormal directions to learn in instead, in the units of X. It replaces
         `rank` and `standardize`.
@@ -326,7 +327,8 @@ def fit_compressed(
     if basis is None and init is None:
         frame = _Frame(_scale(data, standardize, plan, gently=True))  # outside U it stays for good
         rows = classes.sample(_SVD_ROWS, plan.rng)
-        U = _truncated_svd(frame.standardized(data[rows]), rank, plan.rng)
+        centre = partial(_parted, classes.labels[rows]) if strategy == "nearest" else _less_mean
+        U = _truncated_svd(frame.standardized(data[rows]), rank, centre, plan.rng)
         frame, F = _Frame(frame.scale, U), np.eye(U.shape[1])
     else:
         frame, F = _start_compressed(data.shape[1], basis, init)
@@ -625,17 +627,25 @@ def _triplet_lengths(E: Any, triplets: _Array) -> _Array:
     return lengths
 
 
-def _truncated_svd(X: Any, rank: int, rng: np.random.Generator) -> _Array:
-    """Find the principal directions of X by subspace iteration, centring it implicitly."""
+def _truncated_svd(
+    X: Any, rank: int, centre: Callable[[_Array], _Array], rng: np.random.Generator
+) -> _Array:
+    """Find the principal directions of ``centre(X)`` by subspace iteration.
+
+    Only narrow products are centred, so a sparse X stays sparse.
+    """
     size = min(rank + _SPARE_DIRECTIONS, *X.shape)
     sketch = rng.standard_normal((size, X.shape[1]))
     for _ in range(_SVD_PASSES):
-        scores = X @ sketch.T
-        left = np.linalg.qr(scores - scores.mean(axis=0))[0]  # (n, size)
-        sketch = (X.T @ (left - left.mean(axis=0))).T
+        left = np.linalg.qr(centre(X @ sketch.T))[0]  # (n, size)
+        sketch = (X.T @ centre(left)).T
     if not sketch.any():  # all rows are equal, so any direction will do
         return np.eye(X.shape[1], 1)
     return _leading_directions(sketch, rank)
+
+
+def _less_mean(rows: _Array) -> _Array:
+    return rows - rows.mean(axis=0)
 
 
 def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
@@ -897,7 +907,7 @@ def _whole_space(
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _CYCLES = 5
 _STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.43
+_ALPHA = 0.39
 _COLUMN_LIMIT = 0.7  # times alpha; see `_weigh_columns`
 _MARGIN = 0.15  # rho, as a share of the anchor's scale
 _SOFTNESS = 0.31  # the width over which a triplet fades from violated to met, in the same unit
@@ -907,8 +917,8 @@ _PULL = 0.08  # the weight of drawing similar rows in, even where the margin is 
 _RESTRAINT = (0.07, 0.25)  # the least and the most weight of drawing M back toward its start
 _RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn their noise
 _FULL_STEP = 3.5  # eta nears this many times d / (active anchors) once these are many
-_OUTSIDE_RATE = 2.0  # how fast the part outside U changes its weight
-_OUTSIDE_OFFSET = 0.5  # the share of that part's mean which the soft test leaves out
+_OUTSIDE_RATE = 6.0  # how fast the part outside U changes its weight
+_OUTSIDE_OFFSET = 0.7  # the share of that part's mean which the soft test leaves out
 _COMPRESSED_ANCHORS = 2048  # more than usual, since that part adds noise to every step
 
 
@@ -940,7 +950,7 @@ def _block_cycles(
     alpha, tau = plan.alpha or _ALPHA, _TotalDisorder(plan)
     c = 1 / F.diagonal().mean()
     L = _root(c * F)
-    mean = _Mean(c * F, c, start_weight)
+    mean = _Mean(L, c, start_weight)
     for cycle, (frame, sample) in enumerate(samples, 1):
         X, Z = frame.coordinates(sample.X)
         space = frame.space(X, Z, L, sample.labels, plan.n_jobs, c)
@@ -956,24 +966,33 @@ def _block_cycles(
 
         # A cycle counts once for each anchor, after scaling it to the mean distance of Z.
         stretch = (float(np.vdot(block.E, block.E)) + _TINY) / (np.vdot(Z, Z) + _TINY)
-        F = mean.add(L @ L.T, c, len(block.anchors) / stretch)
-        stopped = plan.report(cycle, partial(frame.metric, F), updates)
-        if stopped or tau.has_converged(frame, sample, F):
+        mean.add(L, c, len(block.anchors) * stretch)
+        stopped = plan.report(cycle, partial(mean.metric, frame), updates)
+        if stopped or (plan.tol is not None and tau.has_converged(frame, sample, mean.F)):
             break
-    return frame.metric(F)
+    return mean.metric(frame)
 
 
 class _Mean:
-    """A weighted mean of metrics, each an F and a weight c outside U."""
+    """The metric that is least far from several others, by the divergence (5).
 
-    def __init__(self, F: _Array, c: float, weight: float) -> None:
-        self.F, self.c = weight * F, weight * c
+    Its inverse is the weighted mean of theirs. Each is ``L L'``, with a weight c outside U.
+    """
 
-    def add(self, F: _Array, c: float, weight: float) -> _Array:
-        """Take in one more, and return the mean's F at a weight of 1 outside U."""
-        self.F += weight * F
-        self.c += weight * c
-        return self.F / self.c
+    def __init__(self, L: _Array, c: float, weight: float) -> None:
+        self.inside, self.outside = weight * _inverse(L), weight / c
+
+    def add(self, L: _Array, c: float, weight: float) -> None:
+        self.inside += weight * _inverse(L)
+        self.outside += weight / c
+
+    @property
+    def F(self) -> _Array:
+        """The mean, at a weight of 1 outside U."""
+        return _inverse(_root(self.inside / self.outside))
+
+    def metric(self, frame: _Frame) -> Any:
+        return frame.metric(self.F)
 
 
 def _level_idle_columns(L: _Array, Z: _Array) -> None:
@@ -982,7 +1001,7 @@ def _level_idle_columns(L: _Array, Z: _Array) -> None:
     No step touches them, so they would come to outweigh the columns that steps shrink.
     """
     weights, idle = _squared_norms(L), ~Z.any(axis=0)
-    if not idle.all():
+    if idle.any() and not idle.all():
         L[idle] *= np.sqrt(np.median(weights[~idle]) / weights[idle])[:, None]
 
 
@@ -1153,6 +1172,22 @@ def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _A
             for column in range(E.shape[1]):
                 gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
     return gain
+
+
+# ---- The default basis of a compressed metric
+
+_PARTING = 3.0  # times its mean that a class is moved
+
+
+def _parted(labels: _Array, rows: _Array) -> _Array:
+    """Centre rows that are sorted by class, and move each class farther out along its mean.
+
+    The principal directions then favour those in which the classes differ.
+    """
+    rows = _less_mean(rows)
+    _, starts, sizes = np.unique(labels, return_index=True, return_counts=True)
+    means = np.add.reduceat(rows, starts) / sizes[:, None]
+    return rows + _PARTING * np.repeat(means, sizes, axis=0)
 
 
 # ---- Regression targets
@@ -1358,6 +1393,12 @@ def _power(F: _Array, exponent: float) -> _Array:
 def _root(F: _Array) -> _Array:
     """Return L with ``L @ L.T == F``."""
     return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
+
+
+def _inverse(L: _Array) -> _Array:
+    """Return the inverse of ``L @ L.T``, in a form that rounding cannot make indefinite."""
+    R = np.linalg.inv(L)
+    return R.T @ R
 
 
 def _is_between(M: _Array, top: float) -> bool:
@@ -1729,12 +1770,14 @@ class _Classes:
         quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
         quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
 
-        # Cut each class into as many stretches as its quota, and draw a row from each.
+        # Cut each class into as many stretches as its quota, and draw a row from each. The
+        # cuts start anywhere, or rows in the shorter stretches would always be the likelier.
         class_of = np.repeat(np.arange(len(sizes)), quota)
         stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
         low = stretch * sizes[class_of] // quota[class_of]
         high = (stretch + 1) * sizes[class_of] // quota[class_of]
-        return self.order[(np.cumsum(sizes) - sizes)[class_of] + rng.integers(low, high)]
+        nth = (rng.integers(sizes)[class_of] + rng.integers(low, high)) % sizes[class_of]
+        return self.order[(np.cumsum(sizes) - sizes)[class_of] + nth]
 
 
 def _with_partner(labels: _Array) -> _Array:

@@ -1495,12 +1495,14 @@ class _Classes:
         quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
         quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
 
-        # Cut each class into as many stretches as its quota, and draw a row from each.
+        # Cut each class into as many stretches as its quota, and draw a row from each. The
+        # cuts start anywhere, or rows in the shorter stretches would always be the likelier.
         class_of = np.repeat(np.arange(len(sizes)), quota)
         stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
         low = stretch * sizes[class_of] // quota[class_of]
         high = (stretch + 1) * sizes[class_of] // quota[class_of]
-        return self.order[(np.cumsum(sizes) - sizes)[class_of] + rng.integers(low, high)]
+        nth = (rng.integers(sizes)[class_of] + rng.integers(low, high)) % sizes[class_of]
+        return self.order[(np.cumsum(sizes) - sizes)[class_of] + nth]
 
 
 def _with_partner(labels: _Array) -> _Array:

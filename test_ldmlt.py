@@ -510,7 +510,8 @@ def test_a_cycle_is_equation_6_summed_over_the_near_triplets(n, d, alpha, rng):
     for _ in range(ldmlt._STEPS):
         M = naive_block_step(M, X, block, alpha)
     got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=1)
-    # The result is a mean in which the start counts as one anchor, which leaves two unknowns.
+    # The inverse is a mean in which the start counts as one anchor, which leaves two unknowns.
+    M, start, got = np.linalg.inv([M, start, got])
     both = np.column_stack([M.ravel(), start.ravel()])
     shares = np.linalg.lstsq(both, got.ravel(), rcond=None)[0]
     assert_allclose(both @ shares, got.ravel(), atol=1e-4)
