@@ -177,7 +177,7 @@ def fit(
         III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
         The learning rate: no step takes more than this share from any direction of M^-1.
-        It is 0.39 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+        It is 0.37 with "nearest", whose steps are few, and otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
@@ -372,9 +372,8 @@ def fit_stream(
         return frame if compressed else _dense_frame(sample.X, init, standardize, plan)
 
     framed = ((rescaled(sample), sample) for sample in chain([first], samples))
-    return _block_cycles(
-        framed, np.inf, F, plan, start_weight=1 if init is None else _RESUMED_WEIGHT
-    )
+    start_weight = 1 if init is None else _RESUMED_WEIGHT
+    return _block_cycles(framed, _STREAM_ROWS, F, plan, _STREAM_POWER, start_weight)
 
 
 def components(
@@ -907,7 +906,7 @@ def _whole_space(
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _CYCLES = 5
 _STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.39
+_ALPHA = 0.37
 _COLUMN_LIMIT = 0.7  # times alpha; see `_weigh_columns`
 _MARGIN = 0.15  # rho, as a share of the anchor's scale
 _SOFTNESS = 0.31  # the width over which a triplet fades from violated to met, in the same unit
@@ -941,6 +940,7 @@ def _block_cycles(
     n: float,
     F: _Array,
     plan: _Plan,
+    power: int = -1,
     start_weight: int = 1,
 ) -> Any:
     """Algorithm 3's cycles with block steps, on samples of n rows; return the cycles' mean.
@@ -950,7 +950,7 @@ def _block_cycles(
     alpha, tau = plan.alpha or _ALPHA, _TotalDisorder(plan)
     c = 1 / F.diagonal().mean()
     L = _root(c * F)
-    mean = _Mean(L, c, start_weight)
+    mean = _Mean(power, L, c, start_weight)
     for cycle, (frame, sample) in enumerate(samples, 1):
         X, Z = frame.coordinates(sample.X)
         space = frame.space(X, Z, L, sample.labels, plan.n_jobs, c)
@@ -966,7 +966,7 @@ def _block_cycles(
 
         # A cycle counts once for each anchor, after scaling it to the mean distance of Z.
         stretch = (float(np.vdot(block.E, block.E)) + _TINY) / (np.vdot(Z, Z) + _TINY)
-        mean.add(L, c, len(block.anchors) * stretch)
+        mean.add(L, c, len(block.anchors) / stretch**power)
         stopped = plan.report(cycle, partial(mean.metric, frame), updates)
         if stopped or (plan.tol is not None and tau.has_converged(frame, sample, mean.F)):
             break
@@ -974,22 +974,29 @@ def _block_cycles(
 
 
 class _Mean:
-    """The metric that is least far from several others, by the divergence (5).
+    """A weighted mean of metrics, each an ``L L'`` and a weight c outside U.
 
-    Its inverse is the weighted mean of theirs. Each is ``L L'``, with a weight c outside U.
+    With a `power` of -1 it averages their inverses, which gives the metric that is least far
+    from them all by the divergence (5). With 1 it is the plain mean.
     """
 
-    def __init__(self, L: _Array, c: float, weight: float) -> None:
-        self.inside, self.outside = weight * _inverse(L), weight / c
+    def __init__(self, power: int, L: _Array, c: float, weight: float) -> None:
+        self.power = power
+        self.inside, self.outside = weight * self.raised(L), weight * c**power
+
+    def raised(self, L: _Array) -> _Array:
+        """Return ``L L'`` to the power, in a form that rounding cannot make indefinite."""
+        R = np.linalg.inv(L) if self.power == -1 else L.T
+        return R.T @ R
 
     def add(self, L: _Array, c: float, weight: float) -> None:
-        self.inside += weight * _inverse(L)
-        self.outside += weight / c
+        self.inside += weight * self.raised(L)
+        self.outside += weight * c**self.power
 
     @property
     def F(self) -> _Array:
         """The mean, at a weight of 1 outside U."""
-        return _inverse(_root(self.inside / self.outside))
+        return self.raised(_root(self.inside / self.outside))
 
     def metric(self, frame: _Frame) -> Any:
         return frame.metric(self.F)
@@ -1043,7 +1050,8 @@ def _block_step(
     # Each anchor that misses its margin adds about 1 to this.
     active = -np.vdot(weights[:, _DISSIMILAR], inside[:, _DISSIMILAR])
     C = L.T @ L  # has the eigenvalues of F, which the next line draws together
-    G = G + restraint * active * (C / np.trace(C) - np.eye(d) / d)
+    G = G + restraint * active * C / np.trace(C)
+    G -= np.trace(G) / d * np.eye(d)  # shrinking all of M alike would only use up alpha
 
     eta = _FULL_STEP * d / (active + _FULL_STEP * d)
     values, vectors = np.linalg.eigh(eta * G)
@@ -1241,6 +1249,8 @@ def _given_cycles(
 _RESERVOIR = 3072  # earlier rows that a stream remembers
 _ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles
 _LEAST_BATCH = 256  # rows; smaller chunks are joined, once the stream is 16 times as long
+_STREAM_ROWS = 1024  # a stream's many cycles are restrained as if they were on so few rows
+_STREAM_POWER = 1  # a mean of inverses would never forget what a few first rows had crushed
 _RESUMED_WEIGHT = 2048  # `init` counts as this many anchors in the mean of the cycles
 
 
@@ -1393,12 +1403,6 @@ def _power(F: _Array, exponent: float) -> _Array:
 def _root(F: _Array) -> _Array:
     """Return L with ``L @ L.T == F``."""
     return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
-
-
-def _inverse(L: _Array) -> _Array:
-    """Return the inverse of ``L @ L.T``, in a form that rounding cannot make indefinite."""
-    R = np.linalg.inv(L)
-    return R.T @ R
 
 
 def _is_between(M: _Array, top: float) -> bool:

@@ -152,7 +152,8 @@ def fit(
     gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
         distances are divided by a typical one, and gamma is multiplied by d / pairs. By
-        default it is 15,000 / d, and 1,000 with "random".
+        default it is 70,000 / d^1.5, as more columns fit noise more easily, and 1,000 with
+        "random".
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
@@ -183,7 +184,7 @@ def fit(
     _check_choice(strategy, "strategy", ("nearest", "random"))
     if strategy == "nearest":
         learn, usual_tol = _fit_nearest, _NEAREST_TOL
-        usual_gamma = _NEAREST_GAMMA / data.shape[1]
+        usual_gamma = _NEAREST_GAMMA / data.shape[1] ** _NEAREST_POWER
     else:
         learn, usual_tol, usual_gamma = _fit_random, _PAPER_TOL, _PAPER_GAMMA
     gamma = usual_gamma if gamma is None else gamma
@@ -880,12 +881,11 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 # ---- The default pairs: strategy="nearest"
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
-_NEAREST_GAMMA = 15000.0  # gamma is this over d: more columns fit noise more easily
+_NEAREST_GAMMA, _NEAREST_POWER = 70_000.0, 1.5  # gamma is this over d to this power
 _NEAREST_TOL = 1.0
-_PICKS = 4  # times that pairs are picked
-_KEEP = 4
-_PAIRS = 3  # of each kind for an anchor
-_GAP = 0.5  # targets lie this share below and above an anchor's own scale
+_PICKS = 6  # times that pairs are picked
+_PAIRS = 2  # of each kind for an anchor
+_GAP = 0.6  # targets lie this share below and above an anchor's own scale
 _EVENNESS = 0.7  # see `_nearest_pairs`
 _COLUMN_LIMIT = 0.1  # see `_weigh_columns`
 _LEAST_ROOM = 32  # the least rank at which pairs are picked
@@ -913,7 +913,7 @@ def _fit_nearest(
 
     def pick(root: _Array | None) -> _Problem:
         picks.append(_nearest_pairs(frame, draw(), root, plan.n_jobs))
-        Z, similar, b = map(np.concatenate, zip(*picks[-_KEEP:], strict=True))
+        Z, similar, b = map(np.concatenate, zip(*picks, strict=True))
         return _per_pair(Z, similar, b, method, X.shape[1])
 
     problem = pick(None)

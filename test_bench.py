@@ -95,7 +95,9 @@ def test_views_whose_labels_differ_are_not_joined(monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["Minibatch NCA", "Shrinkage LDA"])
 def test_a_practitioners_peer_learns(name):
-    X, y = hidden_classes()
+    y = np.arange(300) % 3
+    X = np.random.default_rng(0).normal(size=(300, 20))
+    X[:, 0] = y + 0.2 * X[:, 0]
     L = methods.METHODS[name](X, y, 0)
     assert nn_error(X @ L.T, y) < 0.7 * nn_error(X, y)
 

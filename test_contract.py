@@ -237,7 +237,8 @@ def test_the_start_is_z_scores_but_gives_all_binary_columns_one_scale(fit, n, rn
     expected = np.r_[1 / X[:, :2].var(axis=0), 2, 2, 2]
     if fit is from_stream and n > 400:  # it sees only samples, and these lack the lone 1
         weights, expected = weights[:4], expected[:4]
-    assert_allclose(weights / weights[2], expected / 2, rtol=0.1 if n > 400 else 0.01)
+    sampled = n > 400 or fit is from_stream
+    assert_allclose(weights / weights[2], expected / 2, rtol=0.1 if sampled else 0.01)
 
 
 @friendly

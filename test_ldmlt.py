@@ -492,7 +492,8 @@ def naive_block_step(M, X, block, alpha):
                 G += g * share_p * share_q * (np.outer(p, p) - np.outer(q, q)) / scale
                 active += g * share_p * share_q * (q @ M @ q) / scale
     inverse = np.linalg.inv(M)
-    G += ldmlt._RESTRAINT[0] * active * (np.eye(d) / np.trace(M) - inverse / d)
+    G += ldmlt._RESTRAINT[0] * active * np.eye(d) / np.trace(M)
+    G -= np.trace(G @ M) / d * inverse
     eta = ldmlt._FULL_STEP * d / (active + ldmlt._FULL_STEP * d)
     values, V = eigh(eta * G, inverse)  # V'M^-1 V = I
     return V / (1 + values.clip(-alpha, alpha / (1 - alpha))) @ V.T

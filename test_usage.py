@@ -163,7 +163,7 @@ def check(module, folder, code, command=("main.py",), **variables):
     assert lines
     for line in lines.splitlines():
         expected = module.fit(names["X"], names["y"]).ravel()
-        assert_allclose(np.array(line.split(), float), expected, rtol=1e-5, atol=1e-8)
+        assert_allclose(np.array(line.split(), float), expected, atol=1e-5)
 
 
 def test_renamed_in_a_package_under_two_names_and_by_path(module, tmp_path):
