@@ -214,6 +214,17 @@ def test_the_part_that_parts_the_classes_gains_weight(useful, rng):
     assert weight > 2 if useful == "inside" else weight < 0.9
 
 
+def test_the_default_basis_favours_the_classes_and_the_papers_does_not(rng):
+    y = np.arange(600) % 2
+    X = rng.normal(size=(600, 20)) * np.r_[0.1, 1.5, 1.2, np.full(17, 0.3)]
+    X[:, 0] += y  # parts the classes, but is only third in spread
+    default = ldmlt.fit_compressed(X, y, rank=2, standardize=False).U
+    paper = ldmlt.fit_compressed(X, y, rank=2, standardize=False, **ldmlt.PAPER).U
+    principal = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)[2][:2]
+    assert np.linalg.norm(default[0]) > 0.9
+    assert_allclose(paper @ paper.T, principal.T @ principal, atol=1e-4)
+
+
 def test_fit_compressed_learns_in_a_given_basis_and_resumes():
     X, y = hidden_classes()
     basis = np.eye(X.shape[1])[:, :-1]

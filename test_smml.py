@@ -128,6 +128,14 @@ def test_a_block_step_is_equation_6(p, k, rng):
     assert_allclose(U, expected, atol=1e-10)
 
 
+def test_a_huge_pair_step_turns_u_by_less_than_60_degrees(rng):
+    U, (z, v) = orthonormal(6, 6, rng), rng.normal(size=(2, 6))
+    V = U.copy()
+    smml._rotate(V, z, v, 1e9, np.arange(6), 6)
+    assert 0.1 < np.linalg.norm(V - U, 2) < 1  # the chord; a free Cayley step would near 2
+    assert_allclose(V.T @ V, np.eye(6), atol=1e-12)
+
+
 # ---- The solvers
 
 
