@@ -991,17 +991,14 @@ def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_j
     return scale
 
 
-@_jit
 def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
     """For each anchor and column: its share of the dissimilar distances, less the similar."""
-    gain = np.zeros((len(anchors), E.shape[1]))
-    for a, kind, nth in np.ndindex(near.shape):
-        i, j = anchors[a], near[a, kind, nth]
-        if j >= 0:
-            weight = (1 if kind == _DISSIMILAR else -1) / totals[a, kind]
-            for column in range(E.shape[1]):
-                gain[a, column] += weight * (E[i, column] - E[j, column]) ** 2
-    return gain
+    own, sums = E[anchors], np.zeros((2, len(anchors), E.shape[1]), E.dtype)
+    partners = np.where(near >= 0, near, anchors[:, None, None])  # a missing one adds nothing
+    for kind, nth in np.ndindex(near.shape[1:]):
+        sums[kind] += (own - E[partners[:, kind, nth]]) ** 2
+    shares = sums / totals.T[:, :, None]
+    return shares[_DISSIMILAR] - shares[_SIMILAR]
 
 
 # ---- Given pairs
@@ -1261,7 +1258,7 @@ _SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _BLOCK_ENTRIES = 2**20  # of a temporary array
-_HEAT = 128  # rows; see `_take_nearest`
+_HEAT = 128  # rows; see `_Tournament`
 
 
 class _Space:
@@ -1310,84 +1307,93 @@ class _Space:
         near = np.full((len(anchors), 2, k), -1)
         best = np.zeros(near.shape)
         low, high = self.low[anchors], self.high[anchors]
-        bits, counts = np.dtype(f"i{self.E.itemsize}"), []
+        counts = []
 
         def visit(b: slice, D: _Array, noise: _Array) -> None:
+            room = _tournament(len(self.E), D.dtype)
             counts.append(
-                _find_nearest(D, bits, low[b], high[b], noise, near_copy, near[b], best[b])
+                _find_nearest(D, low[b], high[b], noise, near_copy, room, near[b], best[b])
             )
 
         self.scan(anchors, visit)
         return near, best, sum(counts)
 
 
+class _Tournament(NamedTuple):
+    """Room to find a row's least distances. They run in heats, whose winners then meet."""
+
+    D: _Array  # the distances still in the running; the others are infinite
+    keys: _Array  # D's bits as integers, which sort as positive floats do and compare faster
+    winners: _Array  # the least key of each heat
+
+
+def _tournament(n: int, dtype: np.dtype[Any]) -> _Tournament:
+    D = np.empty(n, dtype)
+    keys = D.view(f"i{D.itemsize}")
+    return _Tournament(D, keys, keys[::_HEAT].copy())
+
+
 @_jit
 def _find_nearest(
     D: _Array,
-    bits: np.dtype[Any],
     low: _Array,
     high: _Array,
     noise: _Array,
     near_copy: float,
+    room: _Tournament,
     near: _Array,
     best: _Array,
 ) -> int:
     """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
-    copies = 0
+    copies, left, inf = 0, room.D, D.dtype.type(np.inf)
     for a in range(len(D)):
-        classmates = D[a, low[a] : high[a]].copy()
-        D[a, low[a] : high[a]] = np.inf
+        for j in range(len(left)):
+            outside = (j < low[a]) | (j >= high[a])
+            copies += outside & (D[a, j] <= noise[a])
+            left[j] = D[a, j] if outside & (D[a, j] > noise[a]) else inf
         rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
-        copies += _take_nearest(D[a], bits, np.float64(noise[a]), np.int64(0), rows, Q)
-        floor = noise[a] + near_copy * _mean(Q, _count_found(rows))
-        _take_nearest(classmates, bits, floor, low[a], near[a, _SIMILAR], best[a, _SIMILAR])
+        _take_nearest(room, np.int64(0), len(left), rows, Q)
+
+        floor = D.dtype.type(noise[a] + near_copy * _mean(Q, _count_found(rows)))
+        own = D[a, low[a] : high[a]]
+        for j in range(len(own)):
+            left[j] = own[j] if own[j] > floor else inf
+        _take_nearest(room, low[a], len(own), near[a, _SIMILAR], best[a, _SIMILAR])
     return copies
 
 
 @_jit
-def _take_nearest(
-    D: _Array, bits: np.dtype[Any], floor: float, first_row: int, rows: _Array, best: _Array
-) -> int:
-    """Move D's least entries into `best`, ascending; pass over and count those up to `floor`.
-
-    It is a tournament. D is cut into heats, and the best of their winners is taken. Only
-    that heat is then run again.
-    """
-    floor, passed_over = D.dtype.type(floor), 0
-    for at in range(len(D)):
-        passed_over += D[at] <= floor
-        D[at] = D[at] if D[at] > floor else D.dtype.type(np.inf)
-    keys = D.view(bits)  # positive floats sort as their bits do, and integers compare faster
-    winners = np.empty((len(D) - 1) // _HEAT + 1, bits)
+def _take_nearest(room: _Tournament, first_row: int, n: int, rows: _Array, best: _Array) -> None:
+    """Move the least of n distances into `best`, ascending. Each reruns only its own heat."""
+    keys, winners = room.keys[:n], room.winners[: (n - 1) // _HEAT + 1]
     for heat in range(len(winners)):
         winners[heat] = _least(keys[heat * _HEAT : (heat + 1) * _HEAT])
     for k in range(len(rows)):
         heat = _place(winners, _least(winners))
         runners = keys[heat * _HEAT : (heat + 1) * _HEAT]
         at = heat * _HEAT + _place(runners, winners[heat])
-        if D[at] == np.inf:
+        if room.D[at] == np.inf:
             break
-        rows[k], best[k] = first_row + at, D[at]
-        D[at] = np.inf
+        rows[k], best[k] = first_row + at, room.D[at]
+        room.D[at] = np.inf
         winners[heat] = _least(runners)
-    return passed_over
 
 
 @_jit
 def _least(keys: _Array) -> int:
     least = keys[0]
     for at in range(len(keys)):
-        least = min(least, keys[at])
+        least = keys[at] if keys[at] < least else least
     return least
 
 
 @_jit
 def _place(keys: _Array, key: int) -> int:
-    """Return the first place of a key, by a loop with no exit, which the compiler can widen."""
-    first = end = np.int32(len(keys))
-    for at in range(len(keys)):
-        first = min(first, np.int32(at) if keys[at] == key else end)
-    return first
+    """Return the first place of a key."""
+    at = 0
+    while keys[at] != key:
+        at += 1
+    return at
 
 
 @_jit
@@ -1403,7 +1409,7 @@ def _mean(values: _Array, count: int) -> float:
     total = 0.0
     for at in range(count):
         total += values[at]
-    return total / max(count, 1)
+    return total / count if count else 0.0
 
 
 def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:

@@ -535,9 +535,11 @@ def test_the_kernels_give_the_gradient_of_the_soft_loss(rng):
     E = rng.normal(size=(40, 4)) + y[:, None]
     block = list(naive_block(E, y))
     near, anchors = np.array([[own, others] for _, own, others in block]), np.arange(40)
-    D = ldmlt._lengths(E, anchors, near)
-    weights, _ = ldmlt._triplet_weights(D, near)
-    G = E.T @ ldmlt._weighted_differences(E, anchors, near, weights)
+    D = ldmlt._lengths(E, anchors, near, np.zeros(near.shape))
+    weights, H = np.zeros(D.shape), np.zeros(E.shape)
+    ldmlt._weigh_triplets(D, near, weights)
+    ldmlt._add_differences(E, anchors, near, weights, H)
+    G = E.T @ H
 
     def loss(M):
         """An anchor's scale, and the weight of its pull, stay as they are at M = I."""
