@@ -1092,7 +1092,9 @@ def _weigh_triplets(D: _Array, near: _Array, weights: _Array) -> int:
         P, Q = D[a, _SIMILAR], D[a, _DISSIMILAR]
         ps, qs = _count_found(near[a, _SIMILAR]), _count_found(near[a, _DISSIMILAR])
         mean_P, mean_Q = _mean(P, ps), _mean(Q, qs)
-        scale = max(min(mean_P, mean_Q), _LEAST_SCALE * mean_Q, _NEGLIGIBLE)
+        if mean_Q == 0:  # copies with another label, which rounding hid from the search
+            continue
+        scale = max(min(mean_P, mean_Q), _LEAST_SCALE * mean_Q)
         rho, width = _MARGIN * scale, _SOFTNESS * scale
 
         pro, contra = weights[a, _SIMILAR], weights[a, _DISSIMILAR]

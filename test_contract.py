@@ -263,6 +263,14 @@ def test_near_copies_do_not_stop_learning(fit, rng):
 
 
 @from_labels
+def test_exact_copies_with_clashing_labels_leave_a_finite_metric(fit, rng):
+    for value in (0.1, 0.3, 0.7):  # equal entries round alike, which can hide a copy's zero
+        X = (rng.random((300, 200)) < 0.1).astype(float)
+        X[:20] = value
+        assert np.isfinite(fit(X, np.arange(300) % 2, standardize=False)).all()
+
+
+@from_labels
 @pytest.mark.parametrize("n", [100, 600])
 def test_a_few_real_columns_are_found_among_many(fit, n, rng):
     y = np.arange(n + 500) % 2

@@ -179,15 +179,17 @@ def test_solve_reaches_the_convex_optimum(options, excess, gamma):
     assert 0.999 < ratio < 1 + excess
 
 
-def test_solve_reaches_cvxpy_where_many_eigenvalues_are_zero():
+@pytest.mark.parametrize(("m", "d", "gamma", "rel"), [(300, 12, 5, 2e-3), (150, 20, 0.1, 1e-3)])
+def test_solve_reaches_cvxpy_where_many_eigenvalues_are_zero(m, d, gamma, rel):
     cp = pytest.importorskip("cvxpy")
-    Z, similar, b = constraints(m=300, d=12)
-    M = cp.Variable((12, 12), PSD=True)
+    Z, similar, b = constraints(m, d)
+    M = cp.Variable((d, d), PSD=True)
     r = cp.pos(cp.multiply(np.where(similar, 1, -1), cp.sum(cp.multiply(Z @ M, Z), axis=1) - b))
-    best = cp.Problem(cp.Minimize(cp.trace(M) + 5 * cp.sum_squares(r))).solve(solver="SCS")
-    U, w = smml.solve(Z, similar, b, gamma=5, regularizer="trace")
-    assert np.count_nonzero(w) <= 8
-    assert objective(U, w, Z, similar, b, 5, regularizer="trace") == pytest.approx(best, rel=2e-3)
+    best = cp.Problem(cp.Minimize(cp.trace(M) + gamma * cp.sum_squares(r))).solve(solver="SCS")
+    U, w = smml.solve(Z, similar, b, gamma=gamma, regularizer="trace")
+    assert np.count_nonzero(w) <= 2 * d / 3
+    value = objective(U, w, Z, similar, b, gamma, regularizer="trace")
+    assert value == pytest.approx(best, rel=rel)
 
 
 @pytest.mark.parametrize("rank", [1, 3, 9, 50])

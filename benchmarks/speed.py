@@ -49,7 +49,7 @@ def workloads() -> dict[str, float]:
 
 
 def threads() -> None:
-    runs = [fresh("speed", "workloads()", count) for count in (1, None, 1, None)]
+    runs = [fresh("speed", "workloads()", count) for count in (1, None) * 4]
     rows = []
     for name in runs[0]:
         one, many = (min(run[name] for run in runs[at::2]) for at in (0, 1))
