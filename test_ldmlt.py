@@ -383,6 +383,15 @@ def test_the_compressed_paper_margin_is_zero():
     assert_near((np.linalg.inv(F) - np.eye(3)) / (1e-7 * 300), expected_cycle(X, y, U, 0), 0.1)
 
 
+@pytest.mark.parametrize(("parting", "updates"), [(0.01, 0), (-0.01, 60)])
+def test_compressed_paper_updates_only_where_q_is_shorter_than_p(parting, updates):
+    y = np.arange(12) % 2
+    X = np.eye(12) + parting * (y[:, None] == y) / 6  # a simplex, its classes a hair out or in
+    seen, options = [], ldmlt.PAPER | {"max_iter": 1, "alpha": 1e-9}
+    ldmlt.fit_compressed(X, y, basis=np.eye(12), callback=seen.append, **options)
+    assert seen[0].updates == updates
+
+
 def test_paper_makes_ten_cycles_from_z_scores_at_an_alpha_of_2_over_n():
     X, y = section_4a_data()
     seen, spread = [], X.std(axis=0)
