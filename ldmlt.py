@@ -177,7 +177,7 @@ def fit(
         III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
         The learning rate: no step takes more than this share from any direction of M^-1.
-        It is 0.37 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+        It is 0.42 with "nearest", whose steps are few, and otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
@@ -906,19 +906,19 @@ def _whole_space(
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _CYCLES = 5
 _STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.37
-_COLUMN_LIMIT = 0.7  # times alpha; see `_weigh_columns`
-_MARGIN = 0.15  # rho, as a share of the anchor's scale
-_SOFTNESS = 0.31  # the width over which a triplet fades from violated to met, in the same unit
-_LEAST_SCALE = 0.25  # of an anchor, as a share of the mean distance to its dissimilar rows
+_ALPHA = 0.42
+_COLUMN_LIMIT = 0.62  # times alpha; see `_weigh_columns`
+_MARGIN = 0.18  # rho, as a share of the anchor's scale
+_SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
+_LEAST_SCALE = 0.2  # of an anchor, as a share of the mean distance to its dissimilar rows
 _DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
-_PULL = 0.08  # the weight of drawing similar rows in, even where the margin is met
-_RESTRAINT = (0.07, 0.4)  # the least and the most weight of drawing M back toward its start
+_PULL = 0.09  # the weight of drawing similar rows in, even where the margin is met
+_RESTRAINT = (0.11, 0.4)  # the least and the most weight of drawing M back toward its start
 _RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn their noise
-_FULL_STEP = 3.5  # eta nears this many times d / (active anchors) once these are many
+_FULL_STEP = 2.0  # eta nears this many times d / (active anchors) once these are many
 _OUTSIDE_RATE = 6.0  # how fast the part outside U changes its weight
 _OUTSIDE_OFFSET = 0.7  # the share of that part's mean which the soft test leaves out
-_COMPRESSED_ANCHORS = 2048  # more than usual, since that part adds noise to every step
+_COMPRESSED_ANCHORS = 1792  # more than usual, since that part adds noise to every step
 
 
 def _fit_by_blocks(
@@ -1737,7 +1737,7 @@ class _CompressedSpace(_Space):
 
 # ---- Sampling, the same in both modules
 
-_CANDIDATES = 2048  # rows of a sample, among which neighbours are sought
+_CANDIDATES = 1792  # rows of a sample, among which neighbours are sought
 _ANCHORS = 1024  # those of them whose neighbours are sought
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner

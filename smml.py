@@ -1454,7 +1454,7 @@ def _dot(a: _Array, b: _Array) -> float:
 
 # ---- Sampling, the same in both modules
 
-_CANDIDATES = 2048  # rows of a sample, among which neighbours are sought
+_CANDIDATES = 1792  # rows of a sample, among which neighbours are sought
 _ANCHORS = 1024  # those of them whose neighbours are sought
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
