@@ -333,7 +333,7 @@ def fit_compressed(
     else:
         frame, F = _start_compressed(data.shape[1], basis, init)
     if strategy == "nearest":
-        draw = partial(classes.draw, data, plan.rng, _COMPRESSED_ANCHORS)
+        draw = partial(classes.draw, data, plan.rng)
         samples = ((frame, draw()) for _ in range(plan.max_iter))
         return _block_cycles(samples, data.shape[0], F, plan)
     return _algorithm_3(frame, classes.whole(data), F, plan)
@@ -918,7 +918,6 @@ _RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn 
 _FULL_STEP = 2.0  # eta nears this many times d / (active anchors) once these are many
 _OUTSIDE_RATE = 6.0  # how fast the part outside U changes its weight
 _OUTSIDE_OFFSET = 0.7  # the share of that part's mean which the soft test leaves out
-_COMPRESSED_ANCHORS = 1792  # more than usual, since that part adds noise to every step
 
 
 def _fit_by_blocks(
@@ -1767,12 +1766,12 @@ class _Classes:
         labels = self.labels[self.order]
         return _Sample(X[self.order], labels, _with_partner(labels))
 
-    def draw(self, X: Any, rng: np.random.Generator, anchors: int = _ANCHORS) -> _Sample:
+    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
         """Return a sample whose size does not grow with X."""
         rows = self.sample(_CANDIDATES, rng)
         labels = self.labels[rows]
         able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(anchors, rng)])
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""

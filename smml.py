@@ -1484,12 +1484,12 @@ class _Classes:
         labels = self.labels[self.order]
         return _Sample(X[self.order], labels, _with_partner(labels))
 
-    def draw(self, X: Any, rng: np.random.Generator, anchors: int = _ANCHORS) -> _Sample:
+    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
         """Return a sample whose size does not grow with X."""
         rows = self.sample(_CANDIDATES, rng)
         labels = self.labels[rows]
         able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(anchors, rng)])
+        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""

@@ -198,7 +198,7 @@ def test_a_rare_class_is_not_sampled_away(fit, rng):
     X = rng.normal(size=(len(y), 12))
     X[y == 1, 0] = 4.5 + 0.3 * X[y == 1, 0]
     weights = works(fit, X, y).diagonal()
-    assert weights[0] > 1.1 * weights[1:].max()  # 0.8 in fit_compressed without the even share
+    assert weights[0] > 1.5 * weights[1:].max()
 
 
 def test_fewer_constraints_than_columns(rng):
