@@ -461,7 +461,7 @@ def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
 # ---- Algorithm 1 (sections III-B and III-C)
 
 _MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
-_MOST_STRAIN = 1e11  # a stand-in for the condition number of B
+_MOST_CONDITION = 1e11  # of B, as `_keeps_theorem_1` estimates it
 _CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
 _SLAB_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
 
@@ -482,48 +482,56 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
 
 @_jit
 def _algorithm_1(
-    matrices: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
+    M: _Array, B: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
 ) -> int:
     """Algorithm 1, in place. Returns how many triplets were applied.
 
-    `matrices` holds M and then B, or M alone where B equals M. As ``B^-1 = M^-1 - I``,
-    equation (6) moves both alike, so B follows equation (7) too.
+    B is ``(I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves both alike, so B
+    follows equation (7) too. Pass M itself where the two are equal (departure 1).
     """
-    d, last = X.shape[1], len(matrices) - 1
-    p, q = np.empty(d), np.empty(d)
-    Mp, Mq = np.empty((2, d)), np.empty((2, d))  # a row for each of the matrices
-    u, v = np.empty((2, d)), np.empty((2, d))
-    applied = 0
+    d, applied = len(M), 0
+    p, q, Mp, Mq = np.empty(d), np.empty(d), np.empty(d), np.empty(d)
+    Bp, Bq = (Mp, Mq) if B is M else (np.empty(d), np.empty(d))
+    u, v = np.empty(d), np.empty(d)
     for t in range(len(triplets)):
         i, j, k = triplets[t]
         for a in range(d):
-            p[a] = X[i, a] - X[j, a]
-            q[a] = X[i, a] - X[k, a]
-        for m in range(len(matrices)):
-            _multiply(matrices[m], p, q, Mp[m], Mq[m])
-        qBq = _dot(q, Mq[last])
-        if _dot(q, Mq[0]) - _dot(p, Mp[0]) >= rho[t] or qBq <= _TINY:
-            continue
-        eta = alpha[t] / qBq  # section III-C
-
-        # Equation (7):  gamma = M - uu',        u = Mp sqrt(eta / (1 + eta p'Mp))
-        #                M_new = gamma + vv',    v = gamma q sqrt(eta / (1 - eta q'gamma q))
-        for m in range(len(matrices)):
-            shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp[m])))
-            uq = shrink * _dot(q, Mp[m])
-            q_gamma_q = _dot(q, Mq[m]) - uq * uq
-            grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
-            for a in range(d):
-                u[m, a] = shrink * Mp[m, a]
-                v[m, a] = grow * (Mq[m, a] - uq * u[m, a])
-        if _keeps_theorem_1(guard, eta, p, q, u[last], v[last]):
-            for m in range(len(matrices)):
-                for a in range(d):
-                    ua, va = u[m, a], v[m, a]
-                    for b in range(d):
-                        matrices[m, a, b] += va * v[m, b] - ua * u[m, b]
-            applied += 1
+            p[a], q[a] = X[i, a] - X[j, a], X[i, a] - X[k, a]
+        _multiply(M, p, q, Mp, Mq)
+        if _dot(q, Mq) - _dot(p, Mp) < rho[t]:  # the margin test
+            if B is not M:
+                _multiply(B, p, q, Bp, Bq)
+            eta = alpha[t] / _dot(q, Bq)  # section III-C
+            _equation_7(eta, p, q, Bp, Bq, u, v)
+            if _keeps_theorem_1(guard, eta, p, q, u, v):
+                _add_outer_products(B, u, v)
+                if B is not M:
+                    _equation_7(eta, p, q, Mp, Mq, u, v)
+                    _add_outer_products(M, u, v)
+                applied += 1
     return applied
+
+
+@_jit
+def _equation_7(
+    eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array, u: _Array, v: _Array
+) -> None:
+    """Set u and v so that equation (7) reads ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
+    shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp)))
+    uq = shrink * _dot(Mp, q)
+    q_gamma_q = _dot(q, Mq) - uq * uq
+    grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
+    for a in range(len(p)):
+        u[a] = shrink * Mp[a]
+        v[a] = grow * (Mq[a] - uq * u[a])  # a multiple of gamma q
+
+
+@_jit
+def _add_outer_products(M: _Array, u: _Array, v: _Array) -> None:
+    for a in range(len(M)):
+        ua, va = u[a], v[a]
+        for b in range(len(M)):
+            M[a, b] += va * v[b] - ua * u[b]
 
 
 @_jit
@@ -541,46 +549,45 @@ def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> None:
 def _keeps_theorem_1(guard: _Array, eta: float, p: _Array, q: _Array, u: _Array, v: _Array) -> bool:
     """Tell whether 0 < M < I will survive this step's rounding; if so, record the step.
 
-    `guard` holds the diagonals of B and of M^-1, and the peak of the latter. The trace
-    of B grows as M nears I. Rounding errors grow with the strain, the sum of B_aa times
-    that peak. A step that leaves either beyond its limit must lower it.
+    `guard` holds the diagonals of B and of M^-1, and the peak of the latter. The trace of B
+    grows as M nears I. Rounding errors grow with the condition, here the sum of B_aa times
+    that peak. A step that leaves either beyond its limit must lower it. A q of zero makes
+    both NaN, and so is refused too.
     """
     B, inverse, peak = guard[0], guard[1], guard[2]
-    trace = strain = new_trace = new_strain = 0.0
+    trace = condition = new_trace = new_condition = 0.0
     for a in range(len(p)):
         new_B = B[a] - u[a] * u[a] + v[a] * v[a]
         new_inverse = inverse[a] + eta * (p[a] * p[a] - q[a] * q[a])  # equation (6)
         trace += B[a]
         new_trace += new_B
-        strain += (B[a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
-        new_strain += (abs(new_B) + _NEGLIGIBLE) * max(new_inverse, peak[a])
-    if not (new_trace <= max(trace, _MOST_TRACE) and new_strain <= max(strain, _MOST_STRAIN)):
-        return False
-    for a in range(len(p)):
-        B[a] += v[a] * v[a] - u[a] * u[a]
-        inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])
-        peak[a] = max(inverse[a], peak[a])
-    return True
+        condition += (B[a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
+        new_condition += (abs(new_B) + _NEGLIGIBLE) * max(new_inverse, peak[a])
+    if new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION):
+        for a in range(len(p)):
+            B[a] += v[a] * v[a] - u[a] * u[a]
+            inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])
+            peak[a] = max(inverse[a], peak[a])
+        return True
+    return False
 
 
-def _one_pass(matrices: _Array, X: _Array, triplets: _Array, rho: Any, alpha: Any) -> int:
-    """Call `_algorithm_1` in slabs. `rho` and `alpha` are numbers, or one for each triplet."""
-    inverse = np.linalg.inv(matrices[0]).diagonal()
-    guard = np.array([matrices[-1].diagonal(), inverse, inverse])
-    margins, rates = np.full(len(triplets), rho), np.full(len(triplets), alpha)
-    applied = 0
-    for t in _blocks(len(triplets), _SLAB_WORK // (matrices.size + 256)):
-        applied += _algorithm_1(matrices, X, triplets[t], margins[t], rates[t], guard)
-    return applied
+def _one_pass(M: _Array, B: _Array, X: _Array, triplets: _Array, rho: Any, alpha: Any) -> int:
+    """Call `_algorithm_1` in slabs. `rho` is a number, or one for each triplet."""
+    inverse = np.linalg.inv(M).diagonal()
+    guard, margins = np.array([B.diagonal(), inverse, inverse]), np.full(len(triplets), rho)
+    rates = np.full(len(triplets), alpha)
+    slabs = _blocks(len(triplets), _SLAB_WORK // (M.size + 256))
+    with np.errstate(all="ignore"):
+        return sum(_algorithm_1(M, B, X, triplets[t], margins[t], rates[t], guard) for t in slabs)
 
 
 def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> _Array:
     """Carry M and B through the triplets, and return an M between 0 and I."""
     identity = np.eye(len(start))
-    matrices = np.stack([start, _symmetric(np.linalg.solve(identity - start, start))])
-    with np.errstate(all="ignore"):
-        _one_pass(matrices, X, triplets, rho, _check_number(alpha, "alpha", 0, 1))
-    M, B = _symmetric(matrices[0]), matrices[1]
+    M, B = start.copy(), _symmetric(np.linalg.solve(identity - start, start))
+    _one_pass(M, B, X, triplets, rho, _check_number(alpha, "alpha", 0, 1))
+    M = _symmetric(M)
     if _is_between(M, _CLEAR_OF_ONE):
         return M
     # After very many steps at the bounds, rounding can part M from B. B is the sounder.
@@ -729,8 +736,7 @@ def _algorithm_3(frame: _Frame, sample: _Sample, F: _Array, plan: _Plan) -> Any:
         elif plan.strategy == "dynamic" or cycle == 1:
             theta = _disorder(space, sample.anchors)
             triplets = _boundary_triplets(space, sample.anchors, theta, N, plan.rng)
-        # Algorithm 1, or 2 if there is a U. F goes in alone, as B equals it (departure 1).
-        updates = _one_pass(F[None], Z, triplets, rho, alpha)
+        updates = _one_pass(F, F, Z, triplets, rho, alpha)  # Algorithm 1, or 2 if there is a U
         stopped = plan.report(cycle, partial(frame.metric, F), updates)
         if stopped or tau.has_converged(frame, sample, F):
             break
@@ -1236,7 +1242,7 @@ def _given_cycles(
         rho = _GIVEN_MARGIN * (pp + qq) / 2
         # Where p is longer than q, a wrong judgement could crush a direction at the full rate.
         rates = alpha * qq / np.maximum(np.maximum(pp, qq), _TINY)
-        updates = _one_pass(F[None], Z, triplets, rho, rates)
+        updates = _one_pass(F, F, Z, triplets, rho, rates)
         F = F / F.diagonal().mean() + _RIDGE * np.eye(len(F))
         F_sum += F
         if plan.report(cycle, partial(frame.metric, F_sum), updates):
@@ -1264,7 +1270,8 @@ def _stream_samples(
     for batch in _batches(chunks):
         X, y = _join([*reservoir, batch])
         labels, names = _encode(y)
-        _refuse_regression_target(labels, names)
+        if _are_measurements(labels, names):
+            _check_classes(y, len(y))  # refuses them
         learnable |= 1 < len(names) < len(y)
         warned = warned or (learnable and _warn_of_odd_labels(names))
         classes = _Classes(labels)
@@ -1523,7 +1530,6 @@ _SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _BLOCK_ENTRIES = 2**20  # of a temporary array
-_HEAT = 128  # rows; see `_Tournament`
 
 
 class _Space:
@@ -1570,32 +1576,15 @@ class _Space:
         and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
-        best = np.zeros(near.shape)
+        best = np.full(near.shape, np.inf, self.E.dtype)
         low, high = self.low[anchors], self.high[anchors]
         counts = []
 
         def visit(b: slice, D: _Array, noise: _Array) -> None:
-            room = _tournament(len(self.E), D.dtype)
-            counts.append(
-                _find_nearest(D, low[b], high[b], noise, near_copy, room, near[b], best[b])
-            )
+            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
 
         self.scan(anchors, visit)
-        return near, best, sum(counts)
-
-
-class _Tournament(NamedTuple):
-    """Room to find a row's least distances. They run in heats, whose winners then meet."""
-
-    D: _Array  # the distances still in the running; the others are infinite
-    keys: _Array  # D's bits as integers, which sort as positive floats do and compare faster
-    winners: _Array  # the least key of each heat
-
-
-def _tournament(n: int, dtype: np.dtype[Any]) -> _Tournament:
-    D = np.empty(n, dtype)
-    keys = D.view(f"i{D.itemsize}")
-    return _Tournament(D, keys, keys[::_HEAT].copy())
+        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
 
 
 @_jit
@@ -1605,60 +1594,37 @@ def _find_nearest(
     high: _Array,
     noise: _Array,
     near_copy: float,
-    room: _Tournament,
     near: _Array,
     best: _Array,
 ) -> int:
     """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
-    copies, left, inf = 0, room.D, D.dtype.type(np.inf)
+    copies = 0
     for a in range(len(D)):
-        for j in range(len(left)):
-            outside = (j < low[a]) | (j >= high[a])
-            copies += outside & (D[a, j] <= noise[a])
-            left[j] = D[a, j] if outside & (D[a, j] > noise[a]) else inf
-        rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
-        _take_nearest(room, np.int64(0), len(left), rows, Q)
-
-        floor = D.dtype.type(noise[a] + near_copy * _mean(Q, _count_found(rows)))
-        own = D[a, low[a] : high[a]]
-        for j in range(len(own)):
-            left[j] = own[j] if own[j] > floor else inf
-        _take_nearest(room, low[a], len(own), near[a, _SIMILAR], best[a, _SIMILAR])
+        others, Q, floor = near[a, _DISSIMILAR], best[a, _DISSIMILAR], np.float64(noise[a])
+        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
+            copies += _insert(D[a, start:stop], start, floor, others, Q)
+        floor += near_copy * _mean(Q, _count_found(others))
+        _insert(D[a, low[a] : high[a]], low[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
     return copies
 
 
 @_jit
-def _take_nearest(room: _Tournament, first_row: int, n: int, rows: _Array, best: _Array) -> None:
-    """Move the least of n distances into `best`, ascending. Each reruns only its own heat."""
-    keys, winners = room.keys[:n], room.winners[: (n - 1) // _HEAT + 1]
-    for heat in range(len(winners)):
-        winners[heat] = _least(keys[heat * _HEAT : (heat + 1) * _HEAT])
-    for k in range(len(rows)):
-        heat = _place(winners, _least(winners))
-        runners = keys[heat * _HEAT : (heat + 1) * _HEAT]
-        at = heat * _HEAT + _place(runners, winners[heat])
-        if room.D[at] == np.inf:
-            break
-        rows[k], best[k] = first_row + at, room.D[at]
-        room.D[at] = np.inf
-        winners[heat] = _least(runners)
-
-
-@_jit
-def _least(keys: _Array) -> int:
-    least = keys[0]
-    for at in range(len(keys)):
-        least = keys[at] if keys[at] < least else least
-    return least
-
-
-@_jit
-def _place(keys: _Array, key: int) -> int:
-    """Return the first place of a key."""
-    at = 0
-    while keys[at] != key:
-        at += 1
-    return at
+def _insert(D: _Array, first_row: int, floor: float, rows: _Array, best: _Array) -> int:
+    """Keep the least distances above `floor` in `best`, ascending; count those below it."""
+    copies, worst = 0, best[-1]
+    for j in range(len(D)):
+        if D[j] >= worst:
+            continue
+        if D[j] <= floor:
+            copies += 1
+            continue
+        at = len(best) - 1
+        while at > 0 and best[at - 1] > D[j]:
+            rows[at], best[at] = rows[at - 1], best[at - 1]
+            at -= 1
+        rows[at], best[at] = first_row + j, D[j]
+        worst = best[-1]
+    return copies
 
 
 @_jit
@@ -1867,7 +1833,6 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000
-_MATRICES = 12  # about this many of d x d are held at the peak of a fit
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
@@ -1877,34 +1842,27 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
         raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
-            "use ldmlt.fit_compressed, then ldmlt.distances or transform(..., reduced=True)"
+            f"{name} is sparse, and must be dense here: pass {name}.toarray(). In ldmlt.py, "
+            "fit_compressed takes sparse rows, as do distances and transform(..., reduced=True)"
         )
-    dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
-    if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-        value = value.to_numpy(float, na_value=np.nan)  # or a mixed DataFrame gives objects
+    dtypes = set(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else set()
+    mixed = len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes)  # would give objects
     try:
-        array = np.asarray(value)
+        array = value.to_numpy(float, na_value=np.nan) if mixed else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
     if array.ndim != ndim:
-        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
-        hint = hint if (ndim, array.ndim) == (2, 1) else ""
+        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column" * (ndim == 2)
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
+        raise _not_finite(name, np.argwhere(value.mask)[0], "masked")
     if array.dtype.kind in "OSTU":
         array = _unbox(array, name)
     if array.dtype.kind not in "biuf":
-        seen = f"{array.dtype} values such as {array.ravel()[:3].tolist()}"
-        raise TypeError(f"{name} must hold real numbers; got {seen}")
-    if array.dtype.kind == "f" and array.size:
-        for block in _blocks(len(array), _BLOCK_ENTRIES // 16 * len(array) // array.size):
-            part = array[block]
-            if not -_MOST_VALUE < float(part.min()) <= float(part.max()) < _MOST_VALUE:
-                place = np.argwhere(~(np.abs(part.astype(float)) < _MOST_VALUE))[0]
-                place[0] += block.start
-                raise _not_finite(name, place.tolist(), array[tuple(place)])
+        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
+    if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
+        raise _not_finite(name, place, array[tuple(place)])
     return array
 
 
@@ -1914,21 +1872,19 @@ def _unbox(array: _Array, name: str) -> _Array:
     One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
     number is named only if no cell is worse.
     """
-    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
-        return array.astype(float)
-    culprit = None
-    for place, item in np.ndenumerate(array.astype(object)):
-        if _is_missing(item):
-            raise _not_finite(name, list(place), item)
-        if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
-            readable = isinstance(_spelling(item), Decimal)
-            if culprit is None or not readable:
-                culprit = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
-            if not readable:
-                break
-    if culprit:
-        raise TypeError(f"{name} must hold real numbers, not text or other values; {culprit}")
-    return array.astype(float)
+    cells = array.astype(object, copy=False)
+    kinds = set(map(type, cells.flat))
+    odd = {k for k in kinds if issubclass(k, str | bytes | complex) or not hasattr(k, "__float__")}
+    if not odd:
+        return cells.astype(float)
+    suspects = ((place, item) for place, item in np.ndenumerate(cells) if type(item) in odd)
+    place, item = first = next(suspects)
+    if isinstance(_spelling(item), Decimal):
+        place, item = next((c for c in suspects if isinstance(_spelling(c[1]), str)), first)
+    if _is_missing(item):
+        raise _not_finite(name, place, item)
+    seen = _cell(name, place, f"{item!r} ({type(item).__name__})")
+    raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
 
 
 def _spelling(item: Any) -> str | Decimal:
@@ -1936,18 +1892,18 @@ def _spelling(item: Any) -> str | Decimal:
     text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     try:
-        number = Decimal(text)
+        return Decimal(text) if Decimal(text).is_finite() else text
     except ArithmeticError:
         return text
-    return number if number.is_finite() else text
 
 
-def _not_finite(name: str, place: list[int], value: Any) -> ValueError:
-    where = f"row {place[0]}, column {place[1]}" if len(place) == 2 else f"row {place[0]}"
-    return ValueError(
-        f"{name} must be finite (no NaN, no infinity, below {_MOST_VALUE:g}), "
-        f"but {name}{place} is {value} ({where})"
-    )
+def _cell(name: str, place: Any, item: Any) -> str:
+    return f"{name}{np.ravel(place).tolist()} is {item}"
+
+
+def _not_finite(name: str, place: Any, item: Any) -> ValueError:
+    allowed = f"finite (no NaN, no infinity, below {_MOST_VALUE:g})"
+    return ValueError(f"{name} must be {allowed}, but {_cell(name, place, item)}")
 
 
 def _is_missing(item: Any) -> bool:
@@ -1967,11 +1923,10 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
 
 def _check_width(d: int) -> None:
     if d > _MOST_COLUMNS:
-        each = 8 * d * d / 2**30
+        gibibytes = 12 * 8 * d * d / 2**30  # a fit's peak is twelve matrices of float64
         raise ValueError(
-            f"a dense fit on {d:,} columns needs about {_MATRICES * each:,.0f} GiB ({_MATRICES} "
-            f"matrices of {each:,.1f} GiB), and the limit is {_MOST_COLUMNS:,} columns: "
-            "use ldmlt.fit_compressed"
+            f"a dense fit on {d:,} columns needs about {gibibytes:,.0f} GiB, and the limit is "
+            f"{_MOST_COLUMNS:,} columns: use fit_compressed, which is in ldmlt.py"
         )
 
 
@@ -1980,19 +1935,16 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     labels = np.asarray(y)
     if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
         labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.shape != (n,):
+    if labels.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
-    missing = np.zeros(n, bool)
+    labels = labels.ravel()
+    missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":
-        missing = np.fromiter(map(_is_missing, labels), bool, n)
+        missing = missing | np.fromiter(map(_is_missing, labels), bool, n)
     elif labels.dtype.kind in "fcmM":
-        missing = ~np.isfinite(labels)
-    if isinstance(y, np.ma.MaskedArray):
-        missing |= np.ma.getmaskarray(y).ravel()
+        missing = missing | ~np.isfinite(labels)
     for row in np.flatnonzero(missing)[:1]:
-        raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]} (row {row})")
+        raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
     return labels
 
 
@@ -2011,47 +1963,36 @@ def _check_classes(y: Any, n: int) -> _Array:
     labels, names = _encode(_check_labels(y, n))
     if len(names) < 2:
         raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
-    if len(names) == n:
-        raise _not_classes(n, n, names)
-    _refuse_regression_target(labels, names)
+    if len(names) == n or _are_measurements(labels, names):
+        raise ValueError(
+            "y must hold classes, but most rows are each their own class, as with an id or a "
+            f"regression target (for fit_regression, in ldmlt.py); it starts {names[:3].tolist()}"
+        )
     _warn_of_odd_labels(names)
     return labels
 
 
-def _refuse_regression_target(labels: _Array, names: _Array) -> None:
-    """Refuse fractional labels of which most occur only once."""
-    alone = int(np.sum(np.bincount(labels) == 1))
-    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES
-    if names.dtype.kind == "f" and (names % 1).any() and many and 2 * alone > len(labels):
-        raise _not_classes(alone, len(labels), names)
-
-
-def _not_classes(alone: int, n: int, names: _Array) -> ValueError:
-    return ValueError(
-        f"y must hold classes, but {alone} of {n} rows are each their own class, as with an id "
-        f"or a regression target (use ldmlt.fit_regression); it starts {names[:3].tolist()}"
-    )
+def _are_measurements(labels: _Array, names: _Array) -> bool:
+    """Tell whether labels are many fractions, of which most rows have their own."""
+    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES and names.dtype.kind == "f"
+    return bool(many and (names % 1).any() and 2 * np.sum(np.bincount(labels) == 1) > len(labels))
 
 
 def _warn_of_odd_labels(names: _Array) -> bool:
     """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    if names.dtype.kind in "biu":
-        return False
-    doubt, fractional = "", False
-    spelled: dict[Any, Any] = {}
-    for name in names.tolist():
-        spelling = _spelling(name)
+    doubt, spelled = "", {}
+    for name in [] if names.dtype.kind in "biu" else names.tolist():
+        spelling, shown = _spelling(name), f"{name!r} ({type(name).__name__})"
         if spelling in spelled:
-            first = spelled[spelling]
-            doubt = f"both {first!r} ({type(first).__name__}) and {name!r} ({type(name).__name__})"
-            doubt += ", which count as two classes; if they are one, spell them alike"
+            doubt = f"both {spelled[spelling]} and {shown}, which count as two classes; "
+            doubt += "if they are one, spell them alike"
         elif spelling in ("", "nan"):
             doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        spelled[spelling] = name
-        fractional |= isinstance(spelling, Decimal) and spelling != spelling.to_integral_value()
+        spelled[spelling] = shown
+    fractional = any(isinstance(s, Decimal) and s != s.to_integral_value() for s in spelled)
     if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
         doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "for a regression target use ldmlt.fit_regression"
+        doubt += "a regression target is for fit_regression, in ldmlt.py"
     if doubt:
         _warn(f"y holds {doubt}", UserWarning)
     return bool(doubt)
@@ -2061,7 +2002,7 @@ def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     """Return (m, width) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
         return np.empty((0, width), np.int64)
-    wanted = f"{name} must be (m, {width}) row indices of X, not the rows themselves"
+    wanted = f"{name} must be (m, {width}) whole row indices of X from 0 to {n - 1}, not its rows"
     try:
         rows = _check_array(value, name, 2)
     except (TypeError, ValueError) as error:
@@ -2069,8 +2010,7 @@ def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     if rows.shape[1] != width or rows.dtype == bool:
         raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     for place in np.argwhere((rows < 0) | (rows >= n) | (rows % 1 != 0))[:1]:
-        seen = f"{name}{place.tolist()} is {rows[tuple(place)]}"
-        raise ValueError(f"{name} must hold whole row indices from 0 to {n - 1}; {seen}")
+        raise ValueError(f"{wanted}; {_cell(name, place, rows[tuple(place)])}")
     return np.ascontiguousarray(rows, dtype=np.int64)
 
 
@@ -2139,9 +2079,9 @@ def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
 
-def _check_tol(tol: Any) -> None:
-    if _check_number(tol, "tol") < 0:
-        raise ValueError(f"tol must be at least 0; got {tol!r}")
+def _check_optional(value: Any, name: str) -> None:
+    if value is not None and _check_number(value, name) < 0:
+        raise ValueError(f"{name} must be at least 0, or None; got {value!r}")
 
 
 def _check_jobs(n_jobs: Any) -> int:
@@ -2150,14 +2090,10 @@ def _check_jobs(n_jobs: Any) -> int:
         return 1
     if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
         raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
-    return int(n_jobs if n_jobs > 0 else max(_cores() + 1 + n_jobs, 1))
-
-
-def _cores() -> int:
-    """Count the cores that this process may use, heeding the usual thread variables."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-    return max(min(cores, int(limit)), 1) if limit.isdigit() else cores
+    if os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
+    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
 
 
 def _check_seed(random_state: Any) -> np.random.Generator:
@@ -2201,8 +2137,7 @@ def _check_plan(
     if max_iter is None:
         max_iter = _CYCLES if strategy == "nearest" else _PAPER_CYCLES
     max_iter = _check_count(max_iter, "max_iter")
-    if tol is not None:
-        _check_tol(tol)
+    _check_optional(tol, "tol")
     rng, report = _check_seed(random_state), _reporter(verbose, callback)
     return _Plan(strategy, alpha, max_iter, tol, _check_jobs(n_jobs), rng, report)
 

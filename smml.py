@@ -1258,7 +1258,6 @@ _SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _BLOCK_ENTRIES = 2**20  # of a temporary array
-_HEAT = 128  # rows; see `_Tournament`
 
 
 class _Space:
@@ -1305,32 +1304,15 @@ class _Space:
         and how many dissimilar rows were passed over.
         """
         near = np.full((len(anchors), 2, k), -1)
-        best = np.zeros(near.shape)
+        best = np.full(near.shape, np.inf, self.E.dtype)
         low, high = self.low[anchors], self.high[anchors]
         counts = []
 
         def visit(b: slice, D: _Array, noise: _Array) -> None:
-            room = _tournament(len(self.E), D.dtype)
-            counts.append(
-                _find_nearest(D, low[b], high[b], noise, near_copy, room, near[b], best[b])
-            )
+            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
 
         self.scan(anchors, visit)
-        return near, best, sum(counts)
-
-
-class _Tournament(NamedTuple):
-    """Room to find a row's least distances. They run in heats, whose winners then meet."""
-
-    D: _Array  # the distances still in the running; the others are infinite
-    keys: _Array  # D's bits as integers, which sort as positive floats do and compare faster
-    winners: _Array  # the least key of each heat
-
-
-def _tournament(n: int, dtype: np.dtype[Any]) -> _Tournament:
-    D = np.empty(n, dtype)
-    keys = D.view(f"i{D.itemsize}")
-    return _Tournament(D, keys, keys[::_HEAT].copy())
+        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
 
 
 @_jit
@@ -1340,60 +1322,37 @@ def _find_nearest(
     high: _Array,
     noise: _Array,
     near_copy: float,
-    room: _Tournament,
     near: _Array,
     best: _Array,
 ) -> int:
     """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
-    copies, left, inf = 0, room.D, D.dtype.type(np.inf)
+    copies = 0
     for a in range(len(D)):
-        for j in range(len(left)):
-            outside = (j < low[a]) | (j >= high[a])
-            copies += outside & (D[a, j] <= noise[a])
-            left[j] = D[a, j] if outside & (D[a, j] > noise[a]) else inf
-        rows, Q = near[a, _DISSIMILAR], best[a, _DISSIMILAR]
-        _take_nearest(room, np.int64(0), len(left), rows, Q)
-
-        floor = D.dtype.type(noise[a] + near_copy * _mean(Q, _count_found(rows)))
-        own = D[a, low[a] : high[a]]
-        for j in range(len(own)):
-            left[j] = own[j] if own[j] > floor else inf
-        _take_nearest(room, low[a], len(own), near[a, _SIMILAR], best[a, _SIMILAR])
+        others, Q, floor = near[a, _DISSIMILAR], best[a, _DISSIMILAR], np.float64(noise[a])
+        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
+            copies += _insert(D[a, start:stop], start, floor, others, Q)
+        floor += near_copy * _mean(Q, _count_found(others))
+        _insert(D[a, low[a] : high[a]], low[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
     return copies
 
 
 @_jit
-def _take_nearest(room: _Tournament, first_row: int, n: int, rows: _Array, best: _Array) -> None:
-    """Move the least of n distances into `best`, ascending. Each reruns only its own heat."""
-    keys, winners = room.keys[:n], room.winners[: (n - 1) // _HEAT + 1]
-    for heat in range(len(winners)):
-        winners[heat] = _least(keys[heat * _HEAT : (heat + 1) * _HEAT])
-    for k in range(len(rows)):
-        heat = _place(winners, _least(winners))
-        runners = keys[heat * _HEAT : (heat + 1) * _HEAT]
-        at = heat * _HEAT + _place(runners, winners[heat])
-        if room.D[at] == np.inf:
-            break
-        rows[k], best[k] = first_row + at, room.D[at]
-        room.D[at] = np.inf
-        winners[heat] = _least(runners)
-
-
-@_jit
-def _least(keys: _Array) -> int:
-    least = keys[0]
-    for at in range(len(keys)):
-        least = keys[at] if keys[at] < least else least
-    return least
-
-
-@_jit
-def _place(keys: _Array, key: int) -> int:
-    """Return the first place of a key."""
-    at = 0
-    while keys[at] != key:
-        at += 1
-    return at
+def _insert(D: _Array, first_row: int, floor: float, rows: _Array, best: _Array) -> int:
+    """Keep the least distances above `floor` in `best`, ascending; count those below it."""
+    copies, worst = 0, best[-1]
+    for j in range(len(D)):
+        if D[j] >= worst:
+            continue
+        if D[j] <= floor:
+            copies += 1
+            continue
+        at = len(best) - 1
+        while at > 0 and best[at - 1] > D[j]:
+            rows[at], best[at] = rows[at - 1], best[at - 1]
+            at -= 1
+        rows[at], best[at] = first_row + j, D[j]
+        worst = best[-1]
+    return copies
 
 
 @_jit
@@ -1585,7 +1544,6 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000
-_MATRICES = 12  # about this many of d x d are held at the peak of a fit
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
@@ -1595,34 +1553,27 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
         raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(), or for wide data "
-            "use ldmlt.fit_compressed, then ldmlt.distances or transform(..., reduced=True)"
+            f"{name} is sparse, and must be dense here: pass {name}.toarray(). In ldmlt.py, "
+            "fit_compressed takes sparse rows, as do distances and transform(..., reduced=True)"
         )
-    dtypes = list(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else []
-    if len(set(dtypes)) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-        value = value.to_numpy(float, na_value=np.nan)  # or a mixed DataFrame gives objects
+    dtypes = set(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else set()
+    mixed = len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes)  # would give objects
     try:
-        array = np.asarray(value)
+        array = value.to_numpy(float, na_value=np.nan) if mixed else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
     if array.ndim != ndim:
-        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
-        hint = hint if (ndim, array.ndim) == (2, 1) else ""
+        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column" * (ndim == 2)
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(f"{name}{np.argwhere(value.mask)[0].tolist()} is masked; fill or drop it")
+        raise _not_finite(name, np.argwhere(value.mask)[0], "masked")
     if array.dtype.kind in "OSTU":
         array = _unbox(array, name)
     if array.dtype.kind not in "biuf":
-        seen = f"{array.dtype} values such as {array.ravel()[:3].tolist()}"
-        raise TypeError(f"{name} must hold real numbers; got {seen}")
-    if array.dtype.kind == "f" and array.size:
-        for block in _blocks(len(array), _BLOCK_ENTRIES // 16 * len(array) // array.size):
-            part = array[block]
-            if not -_MOST_VALUE < float(part.min()) <= float(part.max()) < _MOST_VALUE:
-                place = np.argwhere(~(np.abs(part.astype(float)) < _MOST_VALUE))[0]
-                place[0] += block.start
-                raise _not_finite(name, place.tolist(), array[tuple(place)])
+        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
+    if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
+        raise _not_finite(name, place, array[tuple(place)])
     return array
 
 
@@ -1632,21 +1583,19 @@ def _unbox(array: _Array, name: str) -> _Array:
     One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
     number is named only if no cell is worse.
     """
-    if all(issubclass(kind, numbers.Real | np.bool_) for kind in set(map(type, array.flat))):
-        return array.astype(float)
-    culprit = None
-    for place, item in np.ndenumerate(array.astype(object)):
-        if _is_missing(item):
-            raise _not_finite(name, list(place), item)
-        if isinstance(item, str | bytes | complex) or not hasattr(item, "__float__"):
-            readable = isinstance(_spelling(item), Decimal)
-            if culprit is None or not readable:
-                culprit = f"{name}{list(place)} is {item!r} ({type(item).__name__})"
-            if not readable:
-                break
-    if culprit:
-        raise TypeError(f"{name} must hold real numbers, not text or other values; {culprit}")
-    return array.astype(float)
+    cells = array.astype(object, copy=False)
+    kinds = set(map(type, cells.flat))
+    odd = {k for k in kinds if issubclass(k, str | bytes | complex) or not hasattr(k, "__float__")}
+    if not odd:
+        return cells.astype(float)
+    suspects = ((place, item) for place, item in np.ndenumerate(cells) if type(item) in odd)
+    place, item = first = next(suspects)
+    if isinstance(_spelling(item), Decimal):
+        place, item = next((c for c in suspects if isinstance(_spelling(c[1]), str)), first)
+    if _is_missing(item):
+        raise _not_finite(name, place, item)
+    seen = _cell(name, place, f"{item!r} ({type(item).__name__})")
+    raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
 
 
 def _spelling(item: Any) -> str | Decimal:
@@ -1654,18 +1603,18 @@ def _spelling(item: Any) -> str | Decimal:
     text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
     text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     try:
-        number = Decimal(text)
+        return Decimal(text) if Decimal(text).is_finite() else text
     except ArithmeticError:
         return text
-    return number if number.is_finite() else text
 
 
-def _not_finite(name: str, place: list[int], value: Any) -> ValueError:
-    where = f"row {place[0]}, column {place[1]}" if len(place) == 2 else f"row {place[0]}"
-    return ValueError(
-        f"{name} must be finite (no NaN, no infinity, below {_MOST_VALUE:g}), "
-        f"but {name}{place} is {value} ({where})"
-    )
+def _cell(name: str, place: Any, item: Any) -> str:
+    return f"{name}{np.ravel(place).tolist()} is {item}"
+
+
+def _not_finite(name: str, place: Any, item: Any) -> ValueError:
+    allowed = f"finite (no NaN, no infinity, below {_MOST_VALUE:g})"
+    return ValueError(f"{name} must be {allowed}, but {_cell(name, place, item)}")
 
 
 def _is_missing(item: Any) -> bool:
@@ -1685,11 +1634,10 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
 
 def _check_width(d: int) -> None:
     if d > _MOST_COLUMNS:
-        each = 8 * d * d / 2**30
+        gibibytes = 12 * 8 * d * d / 2**30  # a fit's peak is twelve matrices of float64
         raise ValueError(
-            f"a dense fit on {d:,} columns needs about {_MATRICES * each:,.0f} GiB ({_MATRICES} "
-            f"matrices of {each:,.1f} GiB), and the limit is {_MOST_COLUMNS:,} columns: "
-            "use ldmlt.fit_compressed"
+            f"a dense fit on {d:,} columns needs about {gibibytes:,.0f} GiB, and the limit is "
+            f"{_MOST_COLUMNS:,} columns: use fit_compressed, which is in ldmlt.py"
         )
 
 
@@ -1698,19 +1646,16 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     labels = np.asarray(y)
     if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
         labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.shape != (n,):
+    if labels.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
-    missing = np.zeros(n, bool)
+    labels = labels.ravel()
+    missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":
-        missing = np.fromiter(map(_is_missing, labels), bool, n)
+        missing = missing | np.fromiter(map(_is_missing, labels), bool, n)
     elif labels.dtype.kind in "fcmM":
-        missing = ~np.isfinite(labels)
-    if isinstance(y, np.ma.MaskedArray):
-        missing |= np.ma.getmaskarray(y).ravel()
+        missing = missing | ~np.isfinite(labels)
     for row in np.flatnonzero(missing)[:1]:
-        raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]} (row {row})")
+        raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
     return labels
 
 
@@ -1729,47 +1674,36 @@ def _check_classes(y: Any, n: int) -> _Array:
     labels, names = _encode(_check_labels(y, n))
     if len(names) < 2:
         raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
-    if len(names) == n:
-        raise _not_classes(n, n, names)
-    _refuse_regression_target(labels, names)
+    if len(names) == n or _are_measurements(labels, names):
+        raise ValueError(
+            "y must hold classes, but most rows are each their own class, as with an id or a "
+            f"regression target (for fit_regression, in ldmlt.py); it starts {names[:3].tolist()}"
+        )
     _warn_of_odd_labels(names)
     return labels
 
 
-def _refuse_regression_target(labels: _Array, names: _Array) -> None:
-    """Refuse fractional labels of which most occur only once."""
-    alone = int(np.sum(np.bincount(labels) == 1))
-    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES
-    if names.dtype.kind == "f" and (names % 1).any() and many and 2 * alone > len(labels):
-        raise _not_classes(alone, len(labels), names)
-
-
-def _not_classes(alone: int, n: int, names: _Array) -> ValueError:
-    return ValueError(
-        f"y must hold classes, but {alone} of {n} rows are each their own class, as with an id "
-        f"or a regression target (use ldmlt.fit_regression); it starts {names[:3].tolist()}"
-    )
+def _are_measurements(labels: _Array, names: _Array) -> bool:
+    """Tell whether labels are many fractions, of which most rows have their own."""
+    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES and names.dtype.kind == "f"
+    return bool(many and (names % 1).any() and 2 * np.sum(np.bincount(labels) == 1) > len(labels))
 
 
 def _warn_of_odd_labels(names: _Array) -> bool:
     """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    if names.dtype.kind in "biu":
-        return False
-    doubt, fractional = "", False
-    spelled: dict[Any, Any] = {}
-    for name in names.tolist():
-        spelling = _spelling(name)
+    doubt, spelled = "", {}
+    for name in [] if names.dtype.kind in "biu" else names.tolist():
+        spelling, shown = _spelling(name), f"{name!r} ({type(name).__name__})"
         if spelling in spelled:
-            first = spelled[spelling]
-            doubt = f"both {first!r} ({type(first).__name__}) and {name!r} ({type(name).__name__})"
-            doubt += ", which count as two classes; if they are one, spell them alike"
+            doubt = f"both {spelled[spelling]} and {shown}, which count as two classes; "
+            doubt += "if they are one, spell them alike"
         elif spelling in ("", "nan"):
             doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        spelled[spelling] = name
-        fractional |= isinstance(spelling, Decimal) and spelling != spelling.to_integral_value()
+        spelled[spelling] = shown
+    fractional = any(isinstance(s, Decimal) and s != s.to_integral_value() for s in spelled)
     if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
         doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "for a regression target use ldmlt.fit_regression"
+        doubt += "a regression target is for fit_regression, in ldmlt.py"
     if doubt:
         _warn(f"y holds {doubt}", UserWarning)
     return bool(doubt)
@@ -1779,7 +1713,7 @@ def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     """Return (m, width) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
         return np.empty((0, width), np.int64)
-    wanted = f"{name} must be (m, {width}) row indices of X, not the rows themselves"
+    wanted = f"{name} must be (m, {width}) whole row indices of X from 0 to {n - 1}, not its rows"
     try:
         rows = _check_array(value, name, 2)
     except (TypeError, ValueError) as error:
@@ -1787,8 +1721,7 @@ def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
     if rows.shape[1] != width or rows.dtype == bool:
         raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     for place in np.argwhere((rows < 0) | (rows >= n) | (rows % 1 != 0))[:1]:
-        seen = f"{name}{place.tolist()} is {rows[tuple(place)]}"
-        raise ValueError(f"{name} must hold whole row indices from 0 to {n - 1}; {seen}")
+        raise ValueError(f"{wanted}; {_cell(name, place, rows[tuple(place)])}")
     return np.ascontiguousarray(rows, dtype=np.int64)
 
 
@@ -1857,9 +1790,9 @@ def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
 
-def _check_tol(tol: Any) -> None:
-    if _check_number(tol, "tol") < 0:
-        raise ValueError(f"tol must be at least 0; got {tol!r}")
+def _check_optional(value: Any, name: str) -> None:
+    if value is not None and _check_number(value, name) < 0:
+        raise ValueError(f"{name} must be at least 0, or None; got {value!r}")
 
 
 def _check_jobs(n_jobs: Any) -> int:
@@ -1868,14 +1801,10 @@ def _check_jobs(n_jobs: Any) -> int:
         return 1
     if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
         raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
-    return int(n_jobs if n_jobs > 0 else max(_cores() + 1 + n_jobs, 1))
-
-
-def _cores() -> int:
-    """Count the cores that this process may use, heeding the usual thread variables."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-    return max(min(cores, int(limit)), 1) if limit.isdigit() else cores
+    if os.environ.get("OMP_NUM_THREADS", "").isdigit():
+        cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
+    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
 
 
 def _check_seed(random_state: Any) -> np.random.Generator:
@@ -1933,7 +1862,7 @@ def _check_method(
             needs = "solver='online' and 2 or more rows"
             raise ValueError(f"block_size needs {needs}; got {block_size}")
     gamma = _check_number(gamma, "gamma", 0)
-    _check_tol(tol)
+    _check_optional(tol, "tol")
     return _Method(solver == "online", loss == "hinge", function, gamma, tol, block_size)
 
 
