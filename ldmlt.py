@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.2.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.3.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -23,7 +23,8 @@ p = x_i - x_j and q = x_i - x_k, its loss is max(0, rho + p'Mp - q'Mq).
     (4)  D(M, M_t) = phi(M) - phi(M_t) - tr(grad phi(M_t)' (M - M_t))
     (5)  D(M, M_t) = tr(M M_t^-1) - log det(M M_t^-1) - d       (4) with phi = -log det
     (6)  M_new^-1 = M_t^-1 + eta (pp' - qq')           solves (3) for a violated triplet
-    (7)  the same step with no inverse                 written out in `_algorithm_1`
+    (7)  gamma = M - eta Mpp'M / (1 + eta p'Mp)        the same with no inverse: `_algorithm_1`
+         M_new = gamma + eta gamma qq'gamma / (1 - eta q'gamma q)
     (8)  M = I + U (F - I) U'                          `CompressedMetric`
     (9)  equation (7) for F                            `update_compressed`
 
@@ -31,7 +32,8 @@ The file has four parts. The default `fit` is `_fit_by_blocks`, in part 3.
 
     1. The friendly functions.
     2. The paper: Algorithms 1, 2 and 3.
-    3. Beyond the paper: the block step, which is (6) for many triplets at once; streams.
+    3. Beyond the paper: the block step, which is (6) for many triplets at once; the
+       check on held-out rows; other kinds of labels; streams.
     4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
@@ -42,8 +44,8 @@ Symbols
     F      the metric on Z              L, E   F = L L', and E = Z L is Euclidean
 
 Departures from the paper
-    1. It starts at M = I, where eta divides by zero. `update` takes 0 < M < I. The
-       `fit` functions start at a vanishing multiple of I, where B equals M.
+    1. It starts at M = I, where eta divides by zero. `update` takes 0 < M < I, and
+       `_algorithm_3` starts at a vanishing multiple of I, where B equals M.
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
@@ -58,11 +60,11 @@ import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations, islice, repeat
 from typing import Any, NamedTuple
 
 import numba
@@ -70,7 +72,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
@@ -149,8 +151,10 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def fit(
     X: ArrayLike,
-    y: ArrayLike,
+    y: Any,
     *,
+    groups: ArrayLike | None = None,
+    strength: float | None = None,
     strategy: str = "nearest",
     alpha: float | None = None,
     max_iter: int | None = None,
@@ -168,16 +172,23 @@ def fit(
     ----------
     X : (n, d) array_like
         Numbers, one sample a row.
-    y : (n,) array_like
-        Class labels of any type.
+    y : (n,) array_like, or (n, labels) matrix
+        Class labels of any type, or 0 and 1 where a row may have several labels.
+    groups : (n,) array_like, optional
+        The subject, track or document that each row came from. Rows of one group are not
+        each other's neighbours, so the metric serves new groups.
+    strength : float, optional
+        The power to which the learned metric is raised, relative to its start: 0 is no
+        learning, and 1 the metric as learned. By default held-out rows choose it, with
+        "nearest" on 40 to 1,024 rows, and a UserWarning says if they chose 0; otherwise
+        it is 1. They hold only known classes, so to search among new ones pass about 0.3.
     strategy : {"nearest", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" takes them from near neighbours in
         a sample of the rows, applies them all at once, and returns the mean of the
         cycles' metrics. The others are Algorithm 3 on every row: "dynamic" is section
         III-E, "static" picks such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
-        The learning rate: no step takes more than this share from any direction of M^-1.
-        It is 0.42 with "nearest", whose steps are few, and otherwise 2 / (5 n).
+        The learning rate: 0.5 with "nearest", whose steps are few, and otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 5 with "nearest", and otherwise 10.
     tol : float, optional
@@ -193,30 +204,33 @@ def fit(
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
-        Write a line a cycle to stderr.
+        Write a line a cycle to stderr, and one on what the held-out rows chose.
     callback : callable, optional
-        Called after each cycle with a named tuple ``(iteration, metric, updates)``.
-        Returning True stops the fit.
+        Called after each cycle of the final fit with a named tuple ``(iteration, metric,
+        updates)``. Returning True stops the fit.
 
     Returns
     -------
     M : (d, d) ndarray
         Symmetric and positive definite, in the units of X. Its overall size means nothing.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
-    classes = _Classes(_check_classes(y, len(data)))
-    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    data = _check_table(X)
+    plan = _Plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    draw = _check_supervision(y, groups, len(data), plan)
+    _check_optional(strength, "strength")
     if strategy == "nearest":
-        return _fit_by_blocks(data, partial(classes.draw, data, plan.rng), init, standardize, plan)
-    frame, F = _start(data, init, standardize, plan)
-    return _algorithm_3(frame, classes.whole(data), F, plan)
+        return _fit_by_blocks(data, draw, init, standardize, strength, plan)
+    start = _start(data, init, standardize, plan)
+    result = partial(_dense_result, start, strength)
+    return result(_algorithm_3(start, data, draw(len(data)), plan, result))
 
 
 def fit_regression(
     X: ArrayLike,
     y: ArrayLike,
     *,
+    groups: ArrayLike | None = None,
+    strength: float | None = None,
     alpha: float | None = None,
     max_iter: int | None = None,
     tol: float | None = None,
@@ -233,21 +247,24 @@ def fit_regression(
     Only the order of y counts, so skew and outliers do no harm, and equal values are
     never parted. The keywords are those of `fit`.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
-    places = _places(_check_target(y, len(data)))
-    plan = _check_plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    data = _check_table(X)
+    places = _places(_check_array(_check_labels(y, len(data)), "y", 1))
+    plan = _Plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    subjects = _check_groups(groups, np.zeros(len(data), int), plan.strategy)
 
     def draw() -> _Sample:
-        return _Classes(_random_bins(places, plan.rng)).draw(data, plan.rng)
+        bins = (places * plan.rng.uniform(*_BINS) + plan.rng.random()).astype(np.int64)
+        return _Classes(bins, subjects).draw(_SAMPLE_ROWS, plan.rng)
 
-    return _fit_by_blocks(data, draw, init, standardize, plan)
+    _check_optional(strength, "strength")
+    return _fit_by_blocks(data, draw, init, standardize, strength, plan)
 
 
 def fit_triplets(
     X: ArrayLike,
     triplets: ArrayLike,
     *,
+    strength: float | None = None,
     alpha: float | None = None,
     max_iter: int = 10,
     init: ArrayLike | None = None,
@@ -259,30 +276,36 @@ def fit_triplets(
     """Learn a metric from judgements of the kind "a is more like b than like c".
 
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
-    dissimilar row. A cycle is Algorithm 1 on all of them in a new order, and `alpha` by
-    default follows from d / m. To go on as triplets arrive, pass the last result as
-    `init`. The rest is as in `fit`.
+    dissimilar row. A cycle is one block step on all of them. Held-out rows choose the
+    number of cycles, up to `max_iter`, unless the triplets are too few or there is a
+    `strength`. To go on as triplets arrive, pass the last result as `init`. The rest is
+    as in `fit`.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
+    data = _check_table(X)
     given = _check_indices(triplets, "triplets", 3, len(data))
     if not len(given):
         raise ValueError("triplets has no rows: there is nothing to learn from")
-    plan = _check_plan("nearest", None, max_iter, None, 1, random_state, verbose, callback)
-    if alpha is None:
-        most = _FRESH_ALPHA if init is None else _RESUMED_ALPHA
-        alpha = min(_GIVEN_RATE * data.shape[1] / len(given), most)
-    rate = _check_number(alpha, "alpha", 0, 1)
-    frame, F = _start(data, init, standardize, plan)
-    used, renumbered = np.unique(given.ravel(), return_inverse=True)
-    Z = frame.standardized(data[used])
-    return _given_cycles(frame, Z, renumbered.reshape(-1, 3), F, rate, plan)
+    if alpha is None and init is not None:  # lest a few new triplets undo what it has learned
+        alpha = _ALPHA * min(len(given) / _RESUMED_WEIGHT, 1)
+    plan = _Plan("nearest", alpha, max_iter, None, 1, random_state, verbose, callback)
+    _check_optional(strength, "strength")
+    start = _start(data, init, standardize, plan)
+    steps = plan.max_iter
+    if strength is None:
+        steps = _held_out_steps(start, data, given, plan)
+        strength, steps = (1, steps) if steps else (0, 1)
+    result = partial(_dense_result, start, strength)
+    for cycle, (metric, updates) in enumerate(_given_steps(start, data, given, plan), 1):
+        if plan.report(cycle, partial(result, metric), updates) or cycle == steps:
+            break
+    return result(metric)
 
 
 def fit_compressed(
     X: Any,
-    y: ArrayLike,
+    y: Any,
     *,
+    groups: ArrayLike | None = None,
     rank: int = 30,
     basis: ArrayLike | None = None,
     strategy: str = "nearest",
@@ -298,45 +321,31 @@ def fit_compressed(
 ) -> CompressedMetric:
     """Learn a metric for wide data, with nothing d x d (section III-D).
 
-    Parameters
-    ----------
-    X : (n, d) array_like or SciPy sparse matrix
-        Sparse data stay sparse.
-    rank : int
-        How many principal directions to learn in; lowered to what the data have. "nearest"
-        favours those that part the classes. Outside them the starting distance is kept, and
-        `distances` counts it. `transform` with ``reduced=True`` drops it, and so needs a
-        rank well above the number of classes.
-    basis : (d, l) array_like, optional
-        Orthonormal directions to learn in instead, in the units of X. It replaces
-        `rank` and `standardize`.
-    init : CompressedMetric, optional
-        An earlier result to go on from; its basis and scale are kept.
-    standardize : bool, optional
-        By default dense rows are rescaled, and sparse ones are not: rescaling would
-        inflate rare words.
+    It learns in `rank` principal directions, or as many as the data have; "nearest" favours
+    those that part the classes. Outside them the starting distance is kept, and `distances`
+    counts it. `transform` with ``reduced=True`` drops it, and so needs a rank well above the
+    number of classes. A `basis` of (d, l) orthonormal directions, in the units of X, replaces
+    `rank` and `standardize`. So does `init`, an earlier result to go on from.
 
-    The rest is as in `fit`.
+    A sparse X stays sparse. By default it is not rescaled, which would inflate rare words.
+    The columns are not weighed, and no rows are held out. The rest is as in `fit`.
     """
     data = _check_wide_rows(X)
-    classes = _Classes(_check_classes(y, data.shape[0]))
     rank = _check_count(rank, "rank")
-    plan = _check_plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    if standardize is None:
-        standardize = not sparse.issparse(data)
+    plan = _Plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
+    draw = _check_supervision(y, groups, data.shape[0], plan)
     if basis is None and init is None:
-        frame = _Frame(_scale(data, standardize, plan, gently=True))  # outside U it stays for good
-        rows = classes.sample(_SVD_ROWS, plan.rng)
-        centre = partial(_parted, classes.labels[rows]) if strategy == "nearest" else _less_mean
-        U = _truncated_svd(frame.standardized(data[rows]), rank, centre, plan.rng)
-        frame, F = _Frame(frame.scale, U), np.eye(U.shape[1])
+        standardize = not sparse.issparse(data) if standardize is None else standardize
+        scale = _scale(data, standardize, plan)
+        rows, labels, _, _ = draw(_SVD_ROWS)
+        centre = partial(_parted, labels, _PARTING if strategy == "nearest" else 0)
+        U = _truncated_svd(_rescaled(data[rows], scale), rank, centre, plan.rng)
+        start = _Metric(scale, np.eye(U.shape[1]), U)
     else:
-        frame, F = _start_compressed(data.shape[1], basis, init)
-    if strategy == "nearest":
-        draw = partial(classes.draw, data, plan.rng)
-        samples = ((frame, draw()) for _ in range(plan.max_iter))
-        return _block_cycles(samples, data.shape[0], F, plan)
-    return _algorithm_3(frame, classes.whole(data), F, plan)
+        start = _start_compressed(data.shape[1], basis, init)
+    if strategy != "nearest":
+        return _algorithm_3(start, data, draw(data.shape[0]), plan, _Metric.result).result()
+    return _block_cycles(start, data, draw, plan, _Metric.result).result()
 
 
 def fit_stream(
@@ -357,58 +366,37 @@ def fit_stream(
     may hold a single class. Very small chunks share a cycle, and very large ones get several.
 
     Returns M, or a `CompressedMetric` if there is a `basis` (see `fit_compressed`) or
-    `init` is one; the chunks may then be sparse. The rest is as in `fit`.
+    `init` is one; the chunks may then be sparse. The columns are not weighed, and no rows are
+    held out. The rest is as in `fit`.
     """
-    plan = _check_plan("nearest", alpha, None, None, n_jobs, random_state, verbose, callback)
+    plan = _Plan("nearest", alpha, None, None, n_jobs, random_state, verbose, callback)
     compressed = basis is not None or isinstance(init, CompressedMetric)
-    samples = _stream_samples(_check_chunks(chunks, allow_sparse=compressed), plan.rng)
-    first = next(samples)
+    rescale = not compressed and (standardize or init is not None)
+    samples = _stream_samples(_check_chunks(chunks, allow_sparse=compressed), rescale, plan.rng)
+    X, _, _ = first = next(samples)
     if compressed:
-        frame, F = _start_compressed(first.X.shape[1], basis, init)
+        start = _start_compressed(X.shape[1], basis, init)
     else:
-        frame, F = _start(first.X, init, standardize, plan)
-
-    def rescaled(sample: _Sample) -> _Frame:  # a column may first show its spread late
-        return frame if compressed else _dense_frame(sample.X, init, standardize, plan)
-
-    framed = ((rescaled(sample), sample) for sample in chain([first], samples))
-    start_weight = 1 if init is None else _RESUMED_WEIGHT
-    return _block_cycles(framed, _STREAM_ROWS, F, plan, _STREAM_POWER, start_weight)
+        start = _start(X, init, standardize, plan)
+    return _stream_cycles(start, chain([first], samples), init, plan).result()
 
 
 def components(
     M: ArrayLike, n_components: int | None = None, *, X: ArrayLike | None = None
 ) -> _Array:
-    """Factor a metric as ``L.T @ L``, with the most important row of L first.
+    """Factor a metric as ``L.T @ L``, and return L, (k, d), with its most important row first.
 
-    Parameters
-    ----------
-    M : (d, d) array_like
-        Symmetric and positive semidefinite.
-    n_components : int, optional
-        The rows to keep; those beyond the rank of M are zero. By default L has as many
-        rows as M has rank, judged after scaling M to a unit diagonal.
-    X : (n, d) array_like, optional
-        Rank directions by how far X spreads along them under M, which is free of the
-        columns' units and what a plot wants. Without X, M's eigenvalues rank them.
-
-    Returns
-    -------
-    L : (k, d) ndarray
+    k is `n_components`, and rows beyond the rank of M are zero. By default k is that rank,
+    judged after scaling M to a unit diagonal. M's eigenvalues order the rows. With X, how far
+    X spreads along them does, which is free of the columns' units and what a plot wants.
     """
     data = None if X is None else _floats(_check_rows(X))
     C, root = _check_metric(M, "M", None if data is None else data.shape[1])
-    if n_components is not None:
-        _check_count(n_components, "n_components", most=len(C))
-    values, vectors = np.linalg.eigh(C)
-    kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
-    L = (vectors[:, kept] * np.sqrt(values[kept])).T * root  # (rank, d)
-    spread = L.T if data is None else (data - data.mean(axis=0)) @ L.T
-    L = np.linalg.eigh(spread.T @ spread)[1][:, ::-1].T @ L  # a rotation keeps L.T @ L
-    L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
-    if n_components is None:
-        return L
-    return np.vstack([L, np.zeros((n_components, len(C)))])[:n_components]
+    _check_names(M=_names(M), X=_names(X))
+    L = _factor(C, root)
+    L, _ = _leading_first(L, L.T if data is None else (data - data.mean(axis=0)) @ L.T, root)
+    k = len(L) if n_components is None else _check_count(n_components, "n_components", len(C))
+    return np.pad(L[:k], ((0, k - len(L[:k])), (0, 0)))
 
 
 def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False) -> _Array:
@@ -421,9 +409,8 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
     if not isinstance(M, CompressedMetric):
         if reduced:
             raise ValueError("reduced=True needs a CompressedMetric; cut a matrix with components")
-        data = _check_rows(X)
-        return _floats(data) @ _factor(M, data.shape[1]).T
-    data = _floats(_check_wide_rows(X) if reduced else _check_rows(X))
+        return _transform(X, M)
+    data = (_check_wide_rows(X) if reduced else _check_rows(X)).astype(float, copy=False)
     U, F, scale = _check_compressed(M, data.shape[1])
     Z = data @ (U / scale[:, None])  # (n, l)
     E = Z @ _power(F, 0.5)
@@ -433,27 +420,39 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
 def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
     """Return the squared distance from each row of X to each row of Y: equation (1).
 
-    The result is (n, m), and never negative. With a `CompressedMetric` it is exact, the
-    part outside U included, and X and Y may be sparse.
+    The result is (n, m) and never negative; if Y equals X, it is symmetric with a zero diagonal.
+    With a `CompressedMetric` it is exact, the part outside U included, and X and Y may be sparse.
     """
-    compressed = isinstance(M, CompressedMetric)
-    check = _check_wide_rows if compressed else _check_rows
+    check = _check_wide_rows if isinstance(M, CompressedMetric) else _check_rows
     A, B = check(X), check(Y, "Y")
-    _check_same_columns(_columns(X, A), _columns(Y, B), "X", "Y")
-    both, n = _centred(_stack([_floats(A), _floats(B)])), A.shape[0]
-    if isinstance(M, CompressedMetric):
-        U, F, scale = _check_compressed(M, A.shape[1])
-        both = _divided(both, scale)
-        Z = both @ U
-        parts = [(1, both), (1, Z @ _power(F, 0.5)), (-1, Z)]  # the I, F and -I of equation (8)
+    if B.shape[1] != A.shape[1]:
+        raise ValueError(f"Y has {B.shape[1]} columns, but X has {A.shape[1]}")
+    _check_names(M=_names(M), X=_names(X), Y=_names(Y))
+    (n, d), rows = A.shape, _stack([A, B]).astype(float, copy=False)
+    if isinstance(M, CompressedMetric):  # the I, F and -I of equation (8)
+        U, F, scale = _check_compressed(M, d)
+        S = sparse.dia_array((1 / scale, 0), (d, d))
+        parts = [(1, S), (1, S @ U @ _power(F, 0.5)), (-1, S @ U)]
     else:
-        parts = [(1, transform(both, M))]
-    D = np.zeros((n, B.shape[0]))
-    for sign, E in parts:
+        parts = [(1, _factor(*_check_metric(M, "M", d)).T)]
+    D, norms = np.zeros((n, B.shape[0])), np.zeros(n)
+    blocks = _blocks(n, _BLOCK_ENTRIES // B.shape[0])
+    for sign, L in parts:
+        E = (rows if sparse.issparse(rows) else _centred(rows)) @ L
+        norms += (E[:n] * E[:n]).sum(axis=1)
         queries, candidates = E[:n], E[n:]
-        for block in _blocks(n, _BLOCK_ENTRIES // B.shape[0]):
-            D[block] += sign * _pairwise(queries[block], candidates)
-    return D.clip(0, out=D)
+        for block in blocks:
+            D[block] += sign * _wide_pairwise(queries[block], candidates)
+    for block in blocks:  # a distance far below the rows' norms is mostly rounding: take it anew
+        i, j = np.divmod(np.flatnonzero(D[block] <= _SLACK * norms[block, None]), B.shape[0])
+        for some in _blocks(len(i), _BLOCK_ENTRIES * rows.shape[0] // (rows.size + 1)):
+            Z = rows[block.start + i[some]] - rows[n + j[some]]
+            lengths = [sign * ((Z @ L) ** 2).sum(axis=1) for sign, L in parts]
+            D[block][i[some], j[some]] = np.sum(lengths, axis=0).clip(0)
+    if A.shape == B.shape and not (rows[:n] != rows[n:]).sum():
+        for row in range(n):
+            D[row:, row] = D[row, row:]
+    return D
 
 
 # ======== 2. The paper =====================================================================
@@ -461,7 +460,7 @@ def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
 # ---- Algorithm 1 (sections III-B and III-C)
 
 _MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
-_MOST_CONDITION = 1e11  # of B, as `_keeps_theorem_1` estimates it
+_MOST_CONDITION = 1e11  # of B, as `_carry_b` estimates it
 _CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
 _SLAB_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
 
@@ -473,57 +472,46 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
     is applied if ``q'Mq - p'Mp < rho``. It is skipped if q is zero, or if the step would
     bring M within about 1e-10 of I or make it nearly singular.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
+    data = _check_table(X)
     rows = _check_indices(triplets, "triplets", 3, len(data))
-    start = _check_between(M, "M", data.shape[1])
-    return _pass_with_b(start, _floats(data), rows, _check_number(rho, "rho"), alpha)
+    return _pass_with_b(M, "M", _floats(data), rows, _check_number(rho, "rho"), alpha)
 
 
 @_jit
 def _algorithm_1(
-    M: _Array, B: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: _Array, guard: _Array
+    M: _Array, B: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float, guard: _Array
 ) -> int:
-    """Algorithm 1, in place. Returns how many triplets were applied.
-
-    B is ``(I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves both alike, so B
-    follows equation (7) too. Pass M itself where the two are equal (departure 1).
-    """
+    """Algorithm 1, in place, with ``B = (I - M)^-1 M``. Returns how many triplets were applied."""
     d, applied = len(M), 0
     p, q, Mp, Mq = np.empty(d), np.empty(d), np.empty(d), np.empty(d)
-    Bp, Bq = (Mp, Mq) if B is M else (np.empty(d), np.empty(d))
-    u, v = np.empty(d), np.empty(d)
+    Bp, Bq = (Mp, Mq) if B is M else (np.empty(d), np.empty(d))  # see departure 1
     for t in range(len(triplets)):
         i, j, k = triplets[t]
         for a in range(d):
             p[a], q[a] = X[i, a] - X[j, a], X[i, a] - X[k, a]
-        _multiply(M, p, q, Mp, Mq)
-        if _dot(q, Mq) - _dot(p, Mp) < rho[t]:  # the margin test
-            if B is not M:
-                _multiply(B, p, q, Bp, Bq)
-            eta = alpha[t] / _dot(q, Bq)  # section III-C
-            _equation_7(eta, p, q, Bp, Bq, u, v)
-            if _keeps_theorem_1(guard, eta, p, q, u, v):
-                _add_outer_products(B, u, v)
-                if B is not M:
-                    _equation_7(eta, p, q, Mp, Mq, u, v)
-                    _add_outer_products(M, u, v)
+        pMp, qMq = _multiply(M, p, q, Mp, Mq)
+        if qMq - pMp < rho[t]:  # the margin test
+            qBq = qMq if B is M else _multiply(B, p, q, Bp, Bq)[1]
+            eta = alpha / qBq  # section III-C
+            u, v = _equation_7(eta, p, q, Mp, Mq)
+            if _carry_b(B is M, B, eta, p, q, Bp, Bq, guard):
+                _add_outer_products(M, u, v)  # M - uu' + vv'
                 applied += 1
     return applied
 
 
 @_jit
-def _equation_7(
-    eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array, u: _Array, v: _Array
-) -> None:
-    """Set u and v so that equation (7) reads ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
+def _equation_7(eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[_Array, _Array]:
+    """Turn Mp and Mq into u and v, with which ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
     shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp)))
     uq = shrink * _dot(Mp, q)
     q_gamma_q = _dot(q, Mq) - uq * uq
     grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
+    u, v = Mp, Mq
     for a in range(len(p)):
         u[a] = shrink * Mp[a]
         v[a] = grow * (Mq[a] - uq * u[a])  # a multiple of gamma q
+    return u, v
 
 
 @_jit
@@ -535,56 +523,61 @@ def _add_outer_products(M: _Array, u: _Array, v: _Array) -> None:
 
 
 @_jit
-def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> None:
-    """Set Mp and Mq, in one reading of M."""
+def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[float, float]:
+    """Set Mp and Mq, in one reading of M, and return p'Mp and q'Mq."""
     for a in range(len(M)):
         with_p = with_q = 0.0
         for b in range(len(M)):
             with_p += M[a, b] * p[b]
             with_q += M[a, b] * q[b]
         Mp[a], Mq[a] = with_p, with_q
+    return _dot(p, Mp), _dot(q, Mq)
 
 
 @_jit
-def _keeps_theorem_1(guard: _Array, eta: float, p: _Array, q: _Array, u: _Array, v: _Array) -> bool:
-    """Tell whether 0 < M < I will survive this step's rounding; if so, record the step.
+def _carry_b(
+    is_m: bool, B: _Array, eta: float, p: _Array, q: _Array, Bp: _Array, Bq: _Array, guard: _Array
+) -> bool:
+    """Move B by equation (7) too, as ``B^-1 = M^-1 - I``; or refuse, if rounding would break M.
 
-    `guard` holds the diagonals of B and of M^-1, and the peak of the latter. The trace of B
-    grows as M nears I. Rounding errors grow with the condition, here the sum of B_aa times
-    that peak. A step that leaves either beyond its limit must lower it. A q of zero makes
-    both NaN, and so is refused too.
+    The trace of B grows as M nears I. Rounding errors grow with the condition, here the sum of
+    B_aa times the peak that M^-1_aa has had; `guard` holds that diagonal and its peak. A step
+    that leaves either beyond its limit must lower it. A q of zero gives NaN, and is refused.
     """
-    B, inverse, peak = guard[0], guard[1], guard[2]
+    u, v = (Bp, Bq) if is_m else _equation_7(eta, p, q, Bp, Bq)
+    inverse, peak = guard[0], guard[1]
     trace = condition = new_trace = new_condition = 0.0
     for a in range(len(p)):
-        new_B = B[a] - u[a] * u[a] + v[a] * v[a]
+        new_B = B[a, a] - u[a] * u[a] + v[a] * v[a]
         new_inverse = inverse[a] + eta * (p[a] * p[a] - q[a] * q[a])  # equation (6)
-        trace += B[a]
-        new_trace += new_B
-        condition += (B[a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
+        trace, new_trace = trace + B[a, a], new_trace + new_B
+        condition += (B[a, a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
         new_condition += (abs(new_B) + _NEGLIGIBLE) * max(new_inverse, peak[a])
-    if new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION):
+    safe = new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION)
+    if safe:
         for a in range(len(p)):
-            B[a] += v[a] * v[a] - u[a] * u[a]
             inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])
             peak[a] = max(inverse[a], peak[a])
-        return True
-    return False
+        if not is_m:
+            _add_outer_products(B, u, v)
+    return safe
 
 
-def _one_pass(M: _Array, B: _Array, X: _Array, triplets: _Array, rho: Any, alpha: Any) -> int:
+def _one_pass(M: _Array, B: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> int:
     """Call `_algorithm_1` in slabs. `rho` is a number, or one for each triplet."""
-    inverse = np.linalg.inv(M).diagonal()
-    guard, margins = np.array([B.diagonal(), inverse, inverse]), np.full(len(triplets), rho)
-    rates = np.full(len(triplets), alpha)
+    guard, margins = np.tile(np.linalg.inv(M).diagonal(), (2, 1)), np.full(len(triplets), rho)
     slabs = _blocks(len(triplets), _SLAB_WORK // (M.size + 256))
     with np.errstate(all="ignore"):
-        return sum(_algorithm_1(M, B, X, triplets[t], margins[t], rates[t], guard) for t in slabs)
+        return sum(_algorithm_1(M, B, X, triplets[t], margins[t], alpha, guard) for t in slabs)
 
 
-def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> _Array:
-    """Carry M and B through the triplets, and return an M between 0 and I."""
-    identity = np.eye(len(start))
+def _pass_with_b(M: Any, name: str, X: _Array, triplets: _Array, rho: Any, alpha: float) -> _Array:
+    """Carry a caller's M and its B through the triplets, and return an M between 0 and I."""
+    _check_metric(M, name, X.shape[1])
+    start, identity = _symmetric(_floats(M)), np.eye(X.shape[1])
+    if not _is_between(start, 1.0):
+        seen = f"its eigenvalues span {np.linalg.eigvalsh(start)[[0, -1]]}"
+        raise ValueError(f"{name} must lie strictly between 0 and I, as 0.5 * I does; {seen}")
     M, B = start.copy(), _symmetric(np.linalg.solve(identity - start, start))
     _one_pass(M, B, X, triplets, rho, _check_number(alpha, "alpha", 0, 1))
     M = _symmetric(M)
@@ -613,24 +606,16 @@ def update_compressed(
     equation (7) on the coordinates ``X @ U``, with the part of the distances outside U
     moved into each triplet's margin. F must lie strictly between 0 and I. X may be sparse.
     """
-    data = _floats(_check_wide_rows(X))
+    data = _check_wide_rows(X).astype(float, copy=False)
     basis = _check_basis(U, "U", data.shape[1])
     rows = _check_indices(triplets, "triplets", 3, data.shape[0])
-    start = _check_between(F, "F", basis.shape[1])
-    X_bar = data @ basis
-    pp, qq = _triplet_lengths(data, rows)
-    pp_bar, qq_bar = _triplet_lengths(X_bar, rows)
-    rho_bar = (pp - pp_bar) - (qq - qq_bar) + _check_number(rho, "rho")
-    return _pass_with_b(start, X_bar, rows, rho_bar, alpha)  # equation (9)
-
-
-def _triplet_lengths(E: Any, triplets: _Array) -> _Array:
-    """Return p'p and q'q for each triplet of rows of E, as (2, m)."""
-    lengths = np.empty((2, len(triplets)))
-    for block in _blocks(len(triplets), _BLOCK_ENTRIES * E.shape[0] // (E.size + 1)):
-        i, j, k = triplets[block].T
-        lengths[:, block] = _squared_norms(E[i] - E[j]), _squared_norms(E[i] - E[k])
-    return lengths
+    X_bar, rho_bar = data @ basis, np.full(len(rows), _check_number(rho, "rho"))
+    for t in _blocks(len(rows), _BLOCK_ENTRIES * len(X_bar) // (data.size + X_bar.size)):
+        i, j, k = rows[t].T
+        for sign, A in ((1, data), (-1, X_bar)):  # all of each distance, less its part inside U
+            p, q = A[i] - A[j], A[i] - A[k]
+            rho_bar[t] += sign * ((p * p).sum(axis=1) - (q * q).sum(axis=1))
+    return _pass_with_b(F, "F", X_bar, rows, rho_bar, alpha)  # equation (9)
 
 
 def _truncated_svd(
@@ -650,10 +635,6 @@ def _truncated_svd(
     return _leading_directions(sketch, rank)
 
 
-def _less_mean(rows: _Array) -> _Array:
-    return rows - rows.mean(axis=0)
-
-
 def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     """Find the leading right singular vectors of row blocks seen once (section III-D).
 
@@ -666,8 +647,9 @@ def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     first = next(blocks)
     S = np.zeros((0, first.shape[1]))  # a few rows, with S'S close to X'X so far
     for new in chain([first], blocks):
-        cross = new @ S.T
-        gram = np.block([[S @ S.T, cross.T], [cross, _dense(new @ new.T)]])
+        cross, own = new @ S.T, new @ new.T
+        own = own.toarray() if sparse.issparse(own) else own
+        gram = np.block([[S @ S.T, cross.T], [cross, own]])
         mix = _rotate_into_first_rows(gram, size)
         S = mix[:, : len(S)] @ S + mix[:, len(S) :] @ new
     return _leading_directions(S, rank)
@@ -686,14 +668,12 @@ def _rotate_into_first_rows(gram: _Array, size: int) -> _Array:
     products = gram  # mix @ gram throughout, so rows i and j have products[i] @ mix[j]
     for j in range(len(gram)):
         for i in range(min(j, size)):
-            ii = jj = ij = 0.0
-            for a in range(j + 1):  # no later row has been mixed in yet
-                ii += products[i, a] * mix[i, a]
-                jj += products[j, a] * mix[j, a]
-                ij += products[i, a] * mix[j, a]
+            row_i, row_j = mix[i, : j + 1], mix[j, : j + 1]  # no later row has been mixed in yet
+            ii, jj = _dot(row_i, products[i]), _dot(row_j, products[j])
+            ij = _dot(row_j, products[i])
             angle = np.arctan2(2 * ij, ii - jj) / 2
             cos, sin = np.cos(angle), np.sin(angle)
-            _turn(mix[i, : j + 1], mix[j, : j + 1], cos, sin)
+            _turn(row_i, row_j, cos, sin)
             _turn(products[i], products[j], cos, sin)
     return mix[:size]
 
@@ -719,28 +699,26 @@ _CHOICES = (5, 4)  # the paper leaves open among how many similar and dissimilar
 _EXACT_IN_FLOAT32 = 2**16  # whole rows of a smaller squared norm have exact distances
 
 
-def _algorithm_3(frame: _Frame, sample: _Sample, F: _Array, plan: _Plan) -> Any:
+def _algorithm_3(metric: _Metric, X: Any, sample: _Sample, plan: _Plan, result: _Result) -> _Metric:
     """Algorithm 3: pick triplets under the current metric, apply them, and again."""
-    X, Z = frame.coordinates(sample.X)
+    Z = metric.coordinates(X[sample.rows])[1]
     N = _TRIPLETS_PER_ROW * len(Z)
     alpha = plan.alpha or 2 / N
-    if frame.U is None:
-        rho = np.ptp(_distance_percentiles(Z @ _root(F), (10, 90), plan.rng))
-    else:
-        rho = 0.0  # the paper's experiments set rho-bar itself to zero
-    tau = _TotalDisorder(plan)
+    rho = 0.0  # if there is a U, the paper's experiments set rho-bar itself to zero
+    if metric.U is None:
+        rho = np.ptp(_distance_percentiles(Z @ _root(metric.F), (10, 90), plan.rng))
+    F, has_converged = metric.F.copy(), _convergence_test(X, sample, plan)
+    metric = metric._replace(F=F)
     for cycle in range(1, plan.max_iter + 1):
-        space = frame.space(X, Z, _root(F), sample.labels, plan.n_jobs)
         if plan.strategy == "random":
-            triplets = _random_triplets(space, sample.anchors, N, plan.rng)
+            triplets = _random_triplets(sample, N, plan.rng)
         elif plan.strategy == "dynamic" or cycle == 1:
-            theta = _disorder(space, sample.anchors)
-            triplets = _boundary_triplets(space, sample.anchors, theta, N, plan.rng)
+            space = metric.space(X, sample, plan.n_jobs)
+            triplets = _boundary_triplets(space, _disorder(space), N, plan.rng)
         updates = _one_pass(F, F, Z, triplets, rho, alpha)  # Algorithm 1, or 2 if there is a U
-        stopped = plan.report(cycle, partial(frame.metric, F), updates)
-        if stopped or tau.has_converged(frame, sample, F):
+        if plan.report(cycle, partial(result, metric), updates) or has_converged(metric):
             break
-    return frame.metric(F)
+    return metric
 
 
 def disorder(
@@ -753,25 +731,25 @@ def disorder(
     Returns (n,) int64. The time is quadratic in n, and shared among every core unless
     `n_jobs` says otherwise; the memory is linear.
     """
-    space, order = _whole_space(X, y, M, n_jobs)
-    theta = np.empty(len(order), np.int64)
-    theta[order] = _disorder(space, np.arange(len(order)))
+    space = _whole_space(X, y, M, n_jobs)
+    rows, _, _, anchors = space.sample
+    theta = np.zeros(len(rows), np.int64)  # a row with no classmate has no disorder
+    theta[rows[anchors]] = _disorder(space)
     return theta
 
 
-def _disorder(space: _Space, anchors: _Array) -> _Array:
+def _disorder(space: _Space) -> _Array:
     """Count Theta_i for each anchor, by sorting its row of distances."""
-    theta = np.empty(len(anchors), np.int64)
+    theta = np.empty(len(space.sample.anchors), np.int64)
 
     def visit(block: slice, D: _Array, noise: _Array) -> None:
-        for a, i in enumerate(anchors[block]):
-            own_class = slice(space.low[i], space.high[i])
-            own = np.sort(D[a, own_class]) * (1 - space.rounding) - noise[a]  # ties go to these
-            D[a, own_class] = np.inf
+        for a, (low, high) in enumerate(space.bounds[block].tolist()):
+            own = np.sort(D[a, low:high]) * (1 - space.rounding) - noise[a]  # ties go to these
+            D[a, low:high] = np.inf
             D[a].sort()
             theta[block][a] = _count_exchanges(own, D[a])
 
-    space.scan(anchors, visit)
+    space.scan(visit)
     return theta
 
 
@@ -789,29 +767,19 @@ def _count_exchanges(own: _Array, others: _Array) -> int:
     return exchanges
 
 
-class _TotalDisorder:
-    """Algorithm 3's "until tau converges", if the caller gave a `tol`."""
+def _convergence_test(X: Any, sample: _Sample, plan: _Plan) -> Callable[[_Metric], bool]:
+    """Return Algorithm 3's test of whether tau, the total disorder, converges to within `tol`."""
+    taus = []
 
-    def __init__(self, plan: _Plan) -> None:
-        self.plan = plan
-        self.history: list[int] = []
-
-    def has_converged(self, frame: _Frame, sample: _Sample, F: _Array) -> bool:
-        plan, tau = self.plan, self.history
-        if plan.tol is None:
-            return False
-        if not tau:
-            self.rows = sample  # always the same ones, so that the counts compare
-        space = frame.space(
-            *frame.coordinates(self.rows.X), _root(F), self.rows.labels, plan.n_jobs
-        )
-        tau.append(int(_disorder(space, self.rows.anchors).sum()))
-        if len(tau) > 1 and abs(tau[-1] - tau[-2]) <= plan.tol * tau[-2]:
-            return True
-        if len(tau) == plan.max_iter:
+    def has_converged(metric: _Metric) -> bool:
+        taus.append(_disorder(metric.space(X, sample, plan.n_jobs)).sum())
+        converged = len(taus) > 1 and abs(taus[-1] - taus[-2]) <= plan.tol * taus[-2]
+        if len(taus) == plan.max_iter and not converged:
             message = f"the disorder has not settled in {plan.max_iter} cycles"
             _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
-        return False
+        return converged
+
+    return (lambda _: False) if plan.tol is None else has_converged
 
 
 def select_triplets(
@@ -831,39 +799,32 @@ def select_triplets(
     nearest outside it. "nearest" takes anchors evenly and the nearest of both kinds;
     "random" takes any. `n_triplets` is 5n by default, and `n_jobs` is as in `disorder`.
     """
-    _check_choice(strategy, "strategy", ("dynamic", "nearest", "random"))
-    if n_triplets is not None:
-        _check_count(n_triplets, "n_triplets")
-    rng = _check_seed(random_state)
-    space, order = _whole_space(X, y, M, n_jobs)
-    N = n_triplets or _TRIPLETS_PER_ROW * len(order)
-    anchors = np.flatnonzero(space.high - space.low > 1)
+    _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
+    rng, space = _check_seed(random_state), _whole_space(X, y, M, n_jobs)
+    rows, _, _, anchors = space.sample
+    N = _TRIPLETS_PER_ROW * len(rows) if n_triplets is None else n_triplets
+    _check_count(N, "n_triplets")
     if strategy == "dynamic":
-        triplets = _boundary_triplets(space, anchors, _disorder(space, anchors), N, rng)
-    elif strategy == "nearest":
-        nearest = space.neighbours(anchors, max(_CHOICES))[0]
-        triplets = _draw_triplets(anchors, nearest, np.ones(len(anchors)), N, rng)
-    else:
-        triplets = _random_triplets(space, anchors, N, rng)
-    return order[triplets]
+        return rows[_boundary_triplets(space, _disorder(space), N, rng)]
+    if strategy == "nearest":
+        nearest = space.neighbours(max(_CHOICES))[0]
+        return rows[_draw_triplets(anchors, nearest, np.ones(len(anchors)), N, rng)]
+    return rows[_random_triplets(space.sample, N, rng)]
 
 
-def _boundary_triplets(
-    space: _Space, anchors: _Array, theta: _Array, N: int, rng: np.random.Generator
-) -> _Array:
+def _boundary_triplets(space: _Space, theta: _Array, N: int, rng: np.random.Generator) -> _Array:
     """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
-    choices = space.neighbours(anchors, max(_CHOICES))[0]
-    choices[:, _SIMILAR] = -1  # the nearest classmates make way for the farthest
+    anchors, choices = space.sample.anchors, space.neighbours(max(_CHOICES))[0]
+    choices[:, _SIMILAR] = anchors[:, None]  # the nearest classmates make way for the farthest
 
     def visit(block: slice, D: _Array, _: _Array) -> None:
-        for a, i in enumerate(anchors[block]):
-            D[a, i] = -np.inf
-            own = D[a, space.low[i] : space.high[i]]
-            count = min(_CHOICES[_SIMILAR], len(own) - 1)
-            farthest = np.argpartition(own, -count)[-count:]
-            choices[block][a, _SIMILAR, :count] = space.low[i] + farthest
+        D[np.arange(len(D)), anchors[block]] = -np.inf
+        for a, (low, high) in enumerate(space.bounds[block].tolist()):
+            count = min(_CHOICES[_SIMILAR], high - low - 1)
+            farthest = np.argpartition(D[a, low:high], -count)[-count:]
+            choices[block][a, _SIMILAR, :count] = low + farthest
 
-    space.scan(anchors, visit)
+    space.scan(visit)
     return _draw_triplets(anchors, choices, theta, N, rng)
 
 
@@ -871,7 +832,7 @@ def _draw_triplets(
     anchors: _Array, choices: _Array, shares: _Array, N: int, rng: np.random.Generator
 ) -> _Array:
     """Draw N triplets in random order, each anchor's from its `choices` of both kinds."""
-    found = np.minimum((choices >= 0).sum(axis=2), _CHOICES)  # (anchors, 2)
+    found = np.minimum((choices != anchors[:, None, None]).sum(axis=2), _CHOICES)  # (anchors, 2)
     usable = found.all(axis=1)
     if not usable.any():
         return np.empty((0, 3), np.int64)
@@ -884,25 +845,17 @@ def _draw_triplets(
     return np.column_stack([anchors[a], choices[a, _SIMILAR, j], choices[a, _DISSIMILAR, k]])
 
 
-def _random_triplets(space: _Space, anchors: _Array, N: int, rng: np.random.Generator) -> _Array:
-    """Draw triplets with no regard to distance: the paper's baseline."""
-    i = rng.choice(anchors, N)
-    return np.column_stack([i, *_random_partners(i, space.low, space.high, rng)])
-
-
-def _whole_space(
-    X: ArrayLike, y: ArrayLike, M: ArrayLike | None, n_jobs: int | None
-) -> tuple[_Space, _Array]:
-    """Check a literal function's input; return its rows sorted by class, and their order."""
+def _whole_space(X: ArrayLike, y: ArrayLike, M: ArrayLike | None, n_jobs: int | None) -> _Space:
+    """Check a literal function's input, and return all its rows under M."""
     data = _check_rows(X)
     labels = _check_classes(y, len(data))
-    order = np.argsort(labels, kind="stable")
-    E = _centred(data[order])
+    rows = np.argsort(labels, kind="stable")
+    sample, E = _sample_of(rows, labels[rows], rows), _centred(data[rows])
     if M is not None:
-        E = E @ _factor(M, E.shape[1]).T
+        E = E @ _factor(*_check_metric(M, "M", E.shape[1])).T
     elif _squared_norms(E).max() < _EXACT_IN_FLOAT32 and not (E % 1).any():
         E = E.astype(np.float32)  # sorts in half the time
-    return _Space(E, labels[order], _check_jobs(-1 if n_jobs is None else n_jobs)), order
+    return _Space(E, sample, _check_jobs(-1 if n_jobs is None else n_jobs))
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -910,245 +863,264 @@ def _whole_space(
 # ---- The block step: strategy="nearest"
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
+_SAMPLE_ROWS = 1280  # of a cycle; each is an anchor, and finds its neighbours among the others
 _CYCLES = 5
 _STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.42
-_COLUMN_LIMIT = 0.62  # times alpha; see `_weigh_columns`
-_MARGIN = 0.18  # rho, as a share of the anchor's scale
+_ALPHA = 0.5
+_COLUMN_LIMIT = 0.6  # times alpha; see `_weigh_columns`
+_MARGIN = 0.3  # rho, as a share of the anchor's scale
 _SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
 _LEAST_SCALE = 0.2  # of an anchor, as a share of the mean distance to its dissimilar rows
-_DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
-_PULL = 0.09  # the weight of drawing similar rows in, even where the margin is met
-_RESTRAINT = (0.11, 0.4)  # the least and the most weight of drawing M back toward its start
-_RESTRAINT_PER_PASS = 0.014  # over the same rows, or long training would learn their noise
-_FULL_STEP = 2.0  # eta nears this many times d / (active anchors) once these are many
-_OUTSIDE_RATE = 6.0  # how fast the part outside U changes its weight
-_OUTSIDE_OFFSET = 0.7  # the share of that part's mean which the soft test leaves out
+_DOUBT = 0.003  # an anchor less likely than this to be classed right may have a wrong label
+_PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
+_FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
+_FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
+_OUTSIDE_RATE = 4.0  # how fast the part outside U changes its weight
+_MEMORY = 0.5  # beyond the usual cycles, each keeps this power of what the earlier ones learned
+_PARTS = 8  # of a step; each is so small that M stays definite
+
+_Result = Callable[["_Metric"], Any]  # turns a metric into what the caller gets
 
 
 def _fit_by_blocks(
-    X: _Array, draw: Callable[[], _Sample], init: Any, standardize: bool, plan: _Plan
+    X: _Array, draw: _Draw, init: Any, standardize: bool, strength: float | None, plan: _Plan
 ) -> _Array:
-    """The default fit: choose the columns' scale, then take block steps on fresh samples."""
-    frame, F = _start(X, init, standardize, plan)
-    if standardize and init is None:
-        limit = _COLUMN_LIMIT * (plan.alpha or _ALPHA)
-        frame = _Frame(_weigh_columns(draw, frame.scale, limit, plan.n_jobs))
-    if len(X) < X.shape[1] and init is None:  # no step can leave the span of the rows
-        U = _span(frame.standardized(X))
-        frame, F = _Frame(frame.scale, U, dense=True), np.eye(U.shape[1])
-    return _block_cycles(((frame, draw()) for _ in range(plan.max_iter)), len(X), F, plan)
+    """The default dense fit: weigh the columns, take block steps, and keep what holds up."""
+    start = _start(X, init, standardize, plan)
+
+    def learn(draw: _Draw, plan: _Plan, result: _Result = _Metric.result) -> _Metric:
+        scale, limit = start.scale, _COLUMN_LIMIT * (plan.alpha or _ALPHA)
+        if standardize and init is None:
+            scale = _weigh_columns(X, draw, scale, limit, plan.n_jobs)
+        return _block_cycles(_reweighed(start, X, scale), X, draw, plan, result)
+
+    if strength is None and len(X) <= _CHECKED_ROWS[1]:
+        usual = 1 if init is None else 0  # or a chain of warm starts would drift by chance
+        if losses := list(_held_out_losses(learn, start, X, draw, plan)):
+            strength = _choose("strength", _STRENGTHS, usual, np.hstack(losses), plan)
+    result = partial(_dense_result, start, strength)
+    return result(learn(draw, plan, result))
 
 
-def _block_cycles(
-    samples: Iterable[tuple[_Frame, _Sample]],
-    n: float,
-    F: _Array,
-    plan: _Plan,
-    power: int = -1,
-    start_weight: int = 1,
-) -> Any:
-    """Algorithm 3's cycles with block steps, on samples of n rows; return the cycles' mean.
+def _reweighed(start: _Metric, X: _Array, scale: _Array) -> _Metric:
+    """Give the start a new scale. With fewer rows than columns, learn only in the rows' span."""
+    if len(X) < X.shape[1] and np.array_equal(start.F, np.eye(len(start.F))):
+        U = np.linalg.qr(np.diff(_standardized(X, scale), axis=0).T)[0]
+        return _Metric(scale, np.eye(U.shape[1]), U)
+    weights = start.scale / scale
+    return start._replace(F=start.F * np.outer(weights, weights))
 
-    The metric is ``L L'`` on Z. If there is a U, what lies outside it has the weight c.
+
+def _block_cycles(start: _Metric, X: Any, draw: _Draw, plan: _Plan, result: _Result) -> _Metric:
+    """Algorithm 3 with block steps on fresh samples; return the mean of the cycles.
+
+    The mean of their inverses gives the metric that is least far from them all by (5).
     """
-    alpha, tau = plan.alpha or _ALPHA, _TotalDisorder(plan)
-    c = 1 / F.diagonal().mean()
-    L = _root(c * F)
-    mean = _Mean(power, L, c, start_weight)
-    for cycle, (frame, sample) in enumerate(samples, 1):
-        X, Z = frame.coordinates(sample.X)
-        space = frame.space(X, Z, L, sample.labels, plan.n_jobs, c)
-        block, updates = _nearest_triplets(space, sample.anchors)
-
-        passes = cycle * len(sample.anchors) / n
-        restraint = np.clip(_RESTRAINT_PER_PASS * passes, *_RESTRAINT)
-        for _ in range(_STEPS):
-            block, turn, outside_growth = _block_step(block, L, alpha, restraint)
-            L = L @ turn
-            c = min(max(c * outside_growth, 1 / _MOST_OUTSIDE), _MOST_OUTSIDE)
-        _level_idle_columns(L, Z)
-
-        # A cycle counts once for each anchor, after scaling it to the mean distance of Z.
-        stretch = (float(np.vdot(block.E, block.E)) + _TINY) / (np.vdot(Z, Z) + _TINY)
-        mean.add(L, c, len(block.anchors) / stretch**power)
-        stopped = plan.report(cycle, partial(mean.metric, frame), updates)
-        if stopped or (plan.tol is not None and tau.has_converged(frame, sample, mean.F)):
+    metric, inverses, first = start, np.zeros_like(start.F), draw()
+    has_converged = _convergence_test(X, first, plan)
+    for cycle in range(1, plan.max_iter + 1):
+        if cycle > _CYCLES:
+            (metric,) = _raised(metric, start, _MEMORY)
+        metric, updates = _block_cycle(metric, X, first if cycle == 1 else draw(), plan)
+        inverses += _inverse(metric.F)
+        mean = metric._replace(F=_inverse(inverses / cycle))
+        if plan.report(cycle, partial(result, mean), updates) or has_converged(mean):
             break
-    return mean.metric(frame)
+    return mean
 
 
-class _Mean:
-    """A weighted mean of metrics, each an ``L L'`` and a weight c outside U.
+def _block_cycle(metric: _Metric, X: Any, sample: _Sample, plan: _Plan) -> tuple[_Metric, int]:
+    """Find the sample's near triplets and step on them; also count those that miss the margin."""
+    space = metric.space(X, sample, plan.n_jobs)
+    anchors, near, D = _near_rows(space)
+    outside = 0 * D if metric.U is None else (D - _lengths(space.E, anchors, near)).clip(0)
+    steps = _block_steps(metric, space.E, anchors, near, outside, plan.alpha or _ALPHA)
+    metrics, missed = zip(*islice(steps, _STEPS), strict=True)
+    return metrics[-1], missed[0]
 
-    With a `power` of -1 it averages their inverses, which gives the metric that is least far
-    from them all by the divergence (5). With 1 it is the plain mean.
+
+def _block_steps(
+    metric: _Metric, E: _Array, anchors: _Array, near: _Array, outside: _Array, alpha: float
+) -> Iterator[tuple[_Metric, int]]:
+    """Step again and again on the same triplets; yield each metric, and the margins missed.
+
+    An anchor makes a triplet with each two of its `near` rows, (anchors, 2, k), that are of
+    different kinds. `outside` is the part of the distances to them that lies outside U.
     """
-
-    def __init__(self, power: int, L: _Array, c: float, weight: float) -> None:
-        self.power = power
-        self.inside, self.outside = weight * self.raised(L), weight * c**power
-
-    def raised(self, L: _Array) -> _Array:
-        """Return ``L L'`` to the power, in a form that rounding cannot make indefinite."""
-        R = np.linalg.inv(L) if self.power == -1 else L.T
-        return R.T @ R
-
-    def add(self, L: _Array, c: float, weight: float) -> None:
-        self.inside += weight * self.raised(L)
-        self.outside += weight * c**self.power
-
-    @property
-    def F(self) -> _Array:
-        """The mean, at a weight of 1 outside U."""
-        return self.raised(_root(self.inside / self.outside))
-
-    def metric(self, frame: _Frame) -> Any:
-        return frame.metric(self.F)
+    L = _root(metric.F)
+    while True:
+        inside = _lengths(E, anchors, near)
+        weights, missed = _weigh_triplets(inside + outside)
+        weights *= near.shape[2] / _NEIGHBOURS  # an anchor with fewer rows is thinner evidence
+        Sp, Sq = (E.T @ _sum_differences(E, anchors, near, weights)).astype(float)
+        T = _block_step(Sp, Sq, alpha)
+        if outside.any():
+            T *= _inside_gain(weights, inside, outside, alpha)
+        L = L @ T
+        yield metric._replace(F=L @ L.T), missed
+        E = E @ T.astype(E.dtype)
 
 
-def _level_idle_columns(L: _Array, Z: _Array) -> None:
-    """Hold constant columns at an ordinary weight, for they may yet begin to vary.
+def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
+    """Equation (6) for many triplets, in coordinates where M is I. The new M is T T'; return T.
 
-    No step touches them, so they would come to outweigh the columns that steps shrink.
+    There (6) reads ``M^-1 = I + eta (Sp - Sq)``. One eta would be too large for a direction
+    that many triplets share and too small for the others. So each direction is measured
+    against its own scatter S, which puts the eigenvalues of G between -2 and 2.
     """
-    weights, idle = _squared_norms(L), ~Z.any(axis=0)
-    if idle.any() and not idle.all():
-        L[idle] *= np.sqrt(np.median(weights[~idle]) / weights[idle])[:, None]
+    identity = np.eye(len(Sp))
+    Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _TINY))  # only the shapes count
+    S = (Sp + Sq) / 2 + (_FLOOR + _FLOOR_SHARE * np.trace(Sq) / len(Sq)) * identity
+    R = _power(S, -0.5)
+    G = R @ (Sp - Sq) @ R
+    T = np.linalg.matrix_power(identity - alpha * G / _PARTS, _PARTS)  # near exp(-alpha G)
+    return T * np.sqrt(np.trace(S) / np.vdot(T, S @ T))  # near rows stay as near on the whole
 
 
-class _Block(NamedTuple):
-    """Every triplet of an anchor, one of its near similar rows and one of its near others."""
+def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float) -> float:
+    """Take that step for two directions, inside U and outside it; return their ratio in T.
 
-    E: _Array  # (n, l) the rows under the current metric
-    anchors: _Array  # (a,)
-    near: _Array  # (a, 2, k) each anchor's similar and dissimilar rows; -1 where too few
-    outside: _Array  # (a, 2, k) the part of the distances to them that lies outside U
-
-
-def _nearest_triplets(space: _Space, anchors: _Array) -> tuple[_Block, int]:
-    """Find the anchors' neighbours; return their block, and how many of it miss the margin."""
-    anchors, near, D = _near_rows(space, anchors)
-    outside = np.zeros(D.shape)
-    if isinstance(space, _CompressedSpace):
-        outside = (D - _lengths(space.E, anchors, near, np.zeros(near.shape))).clip(0)
-    return _Block(space.E, anchors, near, outside), _weigh_triplets(D, near, np.zeros(D.shape))
-
-
-def _block_step(
-    block: _Block, L: _Array, alpha: float, restraint: float
-) -> tuple[_Block, _Array, float]:
-    """Equation (6) for a whole block: ``M^-1 += eta * sum(weight * (pp' - qq'))``.
-
-    In the coordinates E the metric is I, so the new one is ``(I + eta G)^-1``. Returns the
-    block under it, the matrix that turns L, and the factor on the part outside U.
+    The more the part outside drowns the part inside, the more their difference counts.
     """
-    E, anchors, near, outside = block
-    d = len(L)
-    inside = _lengths(E, anchors, near, np.zeros(near.shape))  # p'Mp and q'Mq, inside U
-    # What all of an anchor's neighbours share outside U would only blur its soft test.
-    shared = _OUTSIDE_OFFSET * outside.mean(axis=(1, 2), keepdims=True)
-    D = np.maximum(inside + outside - shared, 0)
-    weights = np.zeros(D.shape)
-    _weigh_triplets(D, near, weights)  # above 0 for a p, below 0 for a q
-    H = np.zeros(E.shape, E.dtype)
-    _add_differences(E, anchors, near, weights, H)
-    G = E.T @ H  # the sum, as one product
-
-    # Each anchor that misses its margin adds about 1 to this.
-    active = -np.vdot(weights[:, _DISSIMILAR], inside[:, _DISSIMILAR])
-    C = L.T @ L  # has the eigenvalues of F, which the next line draws together
-    G = G + restraint * active * C / np.trace(C)
-    G -= np.trace(G) / d * np.eye(d)  # shrinking all of M alike would only use up alpha
-
-    eta = _FULL_STEP * d / (active + _FULL_STEP * d)
-    values, vectors = np.linalg.eigh(eta * G)
-    values = values.clip(-alpha, alpha / (1 - alpha))  # as in Theorem 1, M stays definite
-    turn = vectors / np.sqrt(1 + values)
-    turn *= np.sqrt(d / np.sum(turn * (C @ turn)))  # only ratios matter: keep tr F at d
-
-    growth = 1 + alpha * _outside_gain(np.abs(weights), inside, outside)
-    return _Block(E @ turn.astype(E.dtype), anchors, near, outside * growth), turn, growth
-
-
-def _outside_gain(weights: _Array, inside: _Array, outside: _Array) -> float:
-    """Tell, from -1 to 1, whether the part outside U deserves more weight.
-
-    It does if it makes up more of the dissimilar distances than of the similar ones. The
-    more it drowns the part inside, the more that counts.
-    """
-    inner, outer = (np.einsum("akn,akn->k", weights, part) for part in (inside, outside))
-    shares = outer / (inner + outer + _TINY)
-    odds = outer.sum() / (inner.sum() + _NEGLIGIBLE)
-    return np.clip(_OUTSIDE_RATE * odds**2 * (shares[_DISSIMILAR] - shares[_SIMILAR]), -1, 1)
+    p, q = np.einsum("akn,jakn->kj", weights, [inside, outside])
+    p *= q.sum() / (p.sum() + _TINY)
+    g_inside, g_outside = (p - q) / ((p + q) / 2 + _FLOOR)
+    odds = q[1] / (q[0] + _FLOOR)
+    return np.exp(alpha * np.clip(_OUTSIDE_RATE * odds * (g_outside - g_inside), -1, 1))
 
 
 @_jit
-def _weigh_triplets(D: _Array, near: _Array, weights: _Array) -> int:
-    """Set `weights` to the loss's slope in each distance; return how many margins are missed.
+def _weigh_triplets(D: _Array) -> tuple[_Array, int]:
+    """Return the size of the loss's slope in each distance, and how many margins are missed.
 
     Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft: near rows vote for an
     anchor's class or against it, and `right` is the share that votes for it. The loss is
     ``-log(right + _DOUBT)``, so an anchor counts for nothing once its margin is met, and
     for little if it is hopeless.
     """
-    missed = 0
+    weights, missed = np.zeros(D.shape), 0
     for a in range(len(D)):
         P, Q = D[a, _SIMILAR], D[a, _DISSIMILAR]
-        ps, qs = _count_found(near[a, _SIMILAR]), _count_found(near[a, _DISSIMILAR])
-        mean_P, mean_Q = _mean(P, ps), _mean(Q, qs)
-        if mean_Q == 0:  # copies with another label, which rounding hid from the search
-            continue
-        scale = max(min(mean_P, mean_Q), _LEAST_SCALE * mean_Q)
+        scale = max(min(_mean(P), _mean(Q)), _LEAST_SCALE * _mean(Q)) + _NEGLIGIBLE
         rho, width = _MARGIN * scale, _SOFTNESS * scale
-
         pro, contra = weights[a, _SIMILAR], weights[a, _DISSIMILAR]
-        all_pro = all_contra = _TINY
-        for j in range(ps):
-            pro[j] = np.exp(-P[j] / width)
-            all_pro += pro[j]
-        for k in range(qs):
-            contra[k] = np.exp((rho - Q[k]) / width)
-            all_contra += contra[k]
+        all_pro = all_contra = _NEGLIGIBLE
+        for j in range(len(P)):  # a distance of 0 marks a missing row
+            pro[j] = np.exp(-P[j] / width) * (P[j] > 0)
+            contra[j] = np.exp((rho - Q[j]) / width) * (Q[j] > 0)
+            all_pro, all_contra = all_pro + pro[j], all_contra + contra[j]
+            for k in range(len(Q)):
+                missed += (Q[k] - P[j] < rho) & (Q[k] > 0) & (P[j] > 0)
         right = all_pro / (all_pro + all_contra)
         slope = right * (1 - right) / (right + _DOUBT)
-
-        for j in range(ps):
+        for j in range(len(P)):
             pro[j] *= (slope + _PULL * right) / all_pro / scale
-        for k in range(qs):
-            contra[k] *= -slope / all_contra / scale
-            for j in range(ps):
-                missed += Q[k] - P[j] < rho
-    return missed
+            contra[j] *= slope / all_contra / scale
+    return weights, missed
 
 
 @_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array, D: _Array) -> _Array:
-    """Put into D the squared distance from each anchor to each of its near rows; return D."""
-    for a in range(len(anchors)):
-        for kind in range(2):
-            for nth in range(_count_found(near[a, kind])):
-                anchor, row = E[anchors[a]], E[near[a, kind, nth]]
-                total = E.dtype.type(0)
-                for column in range(len(row)):
-                    difference = anchor[column] - row[column]
-                    total += difference * difference
-                D[a, kind, nth] = total
+def _mean(distances: _Array) -> float:
+    total = count = 0.0
+    for distance in distances:
+        total, count = total + distance, count + (distance > 0)
+    return total / max(count, 1.0)
+
+
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor to each of its near rows."""
+    D = np.empty(near.shape)
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j, total = anchors[a], near[a, kind, nth], E.dtype.type(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) * (E[i, column] - E[j, column])
+        D[a, kind, nth] = total
     return D
 
 
 @_jit
-def _add_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array, H: _Array) -> None:
-    """Add to H, so that E'H gains the sum of ``weight * (e_i - e_j)(e_i - e_j)'``."""
-    for a in range(len(anchors)):
-        for kind in range(2):
-            for nth in range(_count_found(near[a, kind])):
-                i, j = anchors[a], near[a, kind, nth]
-                weight = E.dtype.type(weights[a, kind, nth])
-                for column in range(E.shape[1]):
-                    difference = weight * (E[i, column] - E[j, column])
-                    H[i, column] += difference
-                    H[j, column] -= difference
+def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
+    """Return for each kind an H such that E'H is the sum of ``weight (e_i - e_j)(e_i - e_j)'``."""
+    H = np.zeros((2, len(E), E.shape[1]), E.dtype)
+    for a, kind, nth in np.ndindex(near.shape):
+        i, j, weight = anchors[a], near[a, kind, nth], E.dtype.type(weights[a, kind, nth])
+        for column in range(E.shape[1]):
+            difference = weight * (E[i, column] - E[j, column])
+            H[kind, i, column] += difference
+            H[kind, j, column] -= difference
+    return H
+
+
+# ---- The check: held-out rows choose how much to keep
+
+_CHECKED_ROWS = (40, 1024)  # fewer cannot tell; with more, a check costs more than it gains
+_FOLDS = 4
+_STRENGTHS = (0, 0.4, 0.7, 1, 1.4)
+
+
+def _held_out_losses(
+    learn: Callable[[_Draw, _Plan], _Metric], start: _Metric, X: _Array, draw: _Draw, plan: _Plan
+) -> Iterator[list[_Array]]:
+    """Learn without each fold in turn, and yield its rows' losses at each strength."""
+    rows, labels, groups, anchors = draw()
+    anchors = anchors[np.bincount(labels)[labels[anchors]] > 2]  # so that a pair is left to learn
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    if len(anchors) < _CHECKED_ROWS[0] or len(first) < _FOLDS:
+        return
+    dealt = np.lexsort((plan.rng.random(len(first)), labels[first]))  # whole groups, class by class
+    folds = np.argsort(dealt)[group_of] % _FOLDS
+    quiet = _Plan("nearest", plan.alpha, min(plan.max_iter, _CYCLES), None, plan.n_jobs, plan.rng)
+    for fold in np.unique(folds[anchors]):
+        metric = learn(partial(_only, (folds != fold)[np.argsort(rows)], draw), quiet)
+        held_out = _Sample(rows, labels, folds, anchors[folds[anchors] == fold])  # folds as groups
+        yield [_vote_losses(m.space(X, held_out, 1)) for m in _raised(metric, start, *_STRENGTHS)]
+
+
+def _only(kept: _Array, draw: _Draw) -> _Sample:
+    rows, labels, groups, _ = draw()
+    return _sample_of(rows[kept[rows]], labels[kept[rows]], groups[kept[rows]])
+
+
+def _vote_losses(space: _Space) -> _Array:
+    """Return for each anchor the Brier score of its nearest rows' votes for its class."""
+    D = space.neighbours(_NEIGHBOURS, _NEAR_COPY)[1]
+    voters = np.argsort(np.where(D > 0, D, np.inf).reshape(len(D), -1))[:, :_NEIGHBOURS]
+    return np.mean(voters >= _NEIGHBOURS, axis=1) ** 2  # the dissimilar rows stood second
+
+
+def _choose(name: str, choices: Sequence[Any], usual: Any, losses: _Array, plan: _Plan) -> Any:
+    """Leave the usual choice only for one that is a standard error better, row by row.
+
+    `losses` is (choices, held-out rows), and the first choice is no learning.
+    """
+    means, gains = losses.mean(axis=1), losses[choices.index(usual)] - losses
+    better = gains.mean(axis=1) > gains.std(axis=1) / np.sqrt(gains.shape[1])
+    best = int(np.where(better, means, np.inf).argmin()) if better.any() else choices.index(usual)
+    if plan.verbose:
+        news = f"held-out loss {means[best]:.4g}, and {means[0]:.4g} with no learning"
+        print(f"{__name__} check: {name} {choices[best]}, {news}", file=sys.stderr)
+    if best == 0:
+        message = "learning did not help on held-out rows, so the starting metric is returned"
+        _warn(f"{message}; pass strength=1 to learn all the same", UserWarning)
+    return choices[best]
+
+
+def _raised(metric: _Metric, start: _Metric, *strengths: float) -> Iterator[_Metric]:
+    """Raise a metric to each of some powers, relative to its start."""
+    L = _root(start.F[: len(metric.F), : len(metric.F)])  # if only the metric has a U, this is I
+    inverse = np.linalg.inv(L)
+    values, vectors = np.linalg.eigh(inverse @ metric.F @ inverse.T)
+    axes, values = L @ vectors, values.clip(_NUDGE * values[-1])
+    for t in strengths:
+        scale = start.scale * (metric.scale / start.scale) ** t
+        yield _Metric(scale, axes * values**t @ axes.T, metric.U)
+
+
+def _dense_result(start: _Metric, strength: float | None, metric: _Metric) -> _Array:
+    if strength is not None and strength != 1:
+        (metric,) = _raised(metric, start, strength)
+    return np.asarray(metric.result())
 
 
 # ---- Weighing the columns, the same in both modules
@@ -1158,7 +1130,7 @@ _CHANCE = 3.0  # standard errors of evidence that are put down to chance
 _EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
 
 
-def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+def _weigh_columns(X: _Array, draw: _Draw, scale: _Array, limit: float, n_jobs: int) -> _Array:
     """Give more weight to columns that clearly part the classes, and less to the others.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
@@ -1168,45 +1140,36 @@ def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_j
     """
     for _ in range(_COLUMN_TESTS):
         sample = draw()
-        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
-        anchors, near, D = _near_rows(space, sample.anchors)
-        if len(anchors):
-            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
-            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
-            evidence = t - t.clip(-_CHANCE, _CHANCE)
-            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+        space = _Space(_standardized(X[sample.rows], scale), sample, n_jobs)
+        anchors, near, D = _near_rows(space)
+        if not len(anchors):
+            continue
+        own, sums = space.E[anchors], np.zeros((2, len(anchors), len(scale)), space.E.dtype)
+        for kind, nth in np.ndindex(near.shape[1:]):
+            sums[kind] += (own - space.E[near[:, kind, nth]]) ** 2
+        shares = sums / D.sum(axis=2).T[:, :, None]  # (kind, anchor, column)
+        gain = shares[_DISSIMILAR] - shares[_SIMILAR]
+        t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+        evidence = t - t.clip(-_CHANCE, _CHANCE)
+        scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
     return scale
 
 
-def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
-    """For each anchor and column: its share of the dissimilar distances, less the similar."""
-    own, sums = E[anchors], np.zeros((2, len(anchors), E.shape[1]), E.dtype)
-    partners = np.where(near >= 0, near, anchors[:, None, None])  # a missing one adds nothing
-    for kind, nth in np.ndindex(near.shape[1:]):
-        sums[kind] += (own - E[partners[:, kind, nth]]) ** 2
-    shares = sums / totals.T[:, :, None]
-    return shares[_DISSIMILAR] - shares[_SIMILAR]
-
-
-# ---- The default basis of a compressed metric
+# ---- The default basis; regression targets and label sets, of which each cycle makes classes
 
 _PARTING = 3.0  # times its mean that a class is moved
+_BINS = (3, 8)  # a cycle cuts the target into between this many classes
 
 
-def _parted(labels: _Array, rows: _Array) -> _Array:
+def _parted(labels: _Array, parting: float, rows: _Array) -> _Array:
     """Centre rows that are sorted by class, and move each class farther out along its mean.
 
     The principal directions then favour those in which the classes differ.
     """
-    rows = _less_mean(rows)
+    rows = rows - rows.mean(axis=0)
     _, starts, sizes = np.unique(labels, return_index=True, return_counts=True)
     means = np.add.reduceat(rows, starts) / sizes[:, None]
-    return rows + _PARTING * np.repeat(means, sizes, axis=0)
-
-
-# ---- Regression targets
-
-_BINS = (3, 8)  # a cycle cuts the target into between this many classes
+    return rows + parting * np.repeat(means, sizes, axis=0)
 
 
 def _places(target: _Array) -> _Array:
@@ -1215,39 +1178,64 @@ def _places(target: _Array) -> _Array:
     The second rank gives room to rare values beside one that most rows share, such as 0.
     """
     values, value_of, counts = np.unique(target, return_inverse=True, return_counts=True)
+    if len(values) < 2:
+        raise ValueError(f"y needs at least 2 different values; all are {target[0]}")
     among_rows = (np.cumsum(counts) - counts / 2) / len(target)
     return ((among_rows + np.linspace(0, 1, len(values))) / 2)[value_of]
 
 
-def _random_bins(places: _Array, rng: np.random.Generator) -> _Array:
-    return (places * rng.uniform(*_BINS) + rng.random()).astype(np.int64)
+def _random_label_sets(Y: Any, rng: np.random.Generator) -> _Array:
+    """Draw some of the labels, and return their combinations as classes.
+
+    Labels come with chances in proportion to their variances, until those add up to 1. That is
+    a few common labels, many rare ones, or all of a one-hot Y.
+    """
+    shares = Y.sum(axis=0) / Y.shape[0]
+    variances = shares * (1 - shares)
+    order = np.argsort(rng.exponential(size=len(shares)) / (variances + _NEGLIGIBLE))
+    drawn = np.cumsum(variances[order])[np.argsort(order)] <= 1
+    return _encode(Y @ (drawn * rng.random(len(shares))))[0]  # equal sums mean equal sets
 
 
 # ---- Given triplets
 
-_GIVEN_MARGIN = 0.45  # rho, as a share of the mean of a triplet's two distances
-_GIVEN_RATE = 3.5  # alpha is this times d / m, as a step moves one direction of d
-_FRESH_ALPHA = 0.1  # but no more than this,
-_RESUMED_ALPHA = 0.02  # or than this, lest a few new triplets undo what `init` has learned
+_HELD_OUT_SHARE = 0.2  # of the rows
+_RIVALS = 1000  # rows among which a held-out anchor's similar row is ranked
+_PATIENCE = 3  # steps without a gain after which the held-out run ends
 
 
-def _given_cycles(
-    frame: _Frame, Z: _Array, given: _Array, F: _Array, alpha: float, plan: _Plan
-) -> _Array:
-    """Run Algorithm 1 over the same triplets again and again, and average the passes."""
-    F_sum = np.zeros_like(F)
-    for cycle in range(1, plan.max_iter + 1):
-        triplets = plan.rng.permutation(given)
-        pp, qq = _triplet_lengths(Z @ _root(F), triplets)
-        rho = _GIVEN_MARGIN * (pp + qq) / 2
-        # Where p is longer than q, a wrong judgement could crush a direction at the full rate.
-        rates = alpha * qq / np.maximum(np.maximum(pp, qq), _TINY)
-        updates = _one_pass(F, F, Z, triplets, rho, rates)
-        F = F / F.diagonal().mean() + _RIDGE * np.eye(len(F))
-        F_sum += F
-        if plan.report(cycle, partial(frame.metric, F_sum), updates):
+def _given_steps(
+    start: _Metric, X: _Array, triplets: _Array, plan: _Plan
+) -> Iterator[tuple[_Metric, int]]:
+    """Take block steps on the same triplets; yield each metric, and the margins missed."""
+    rows, renumbered = np.unique(triplets.ravel(), return_inverse=True)
+    anchors, near = renumbered[::3].copy(), renumbered.reshape(-1, 3, 1)[:, 1:].copy()
+    metric = _reweighed(start, X[rows], start.scale)
+    E = metric.coordinates(X[rows])[1] @ _root(metric.F)
+    steps = _block_steps(metric, E, anchors, near, np.zeros(near.shape), plan.alpha or _ALPHA)
+    return islice(steps, plan.max_iter)
+
+
+def _held_out_steps(start: _Metric, X: _Array, triplets: _Array, plan: _Plan) -> int:
+    """Learn without some rows, and see after how many steps their similar rows come nearest.
+
+    The given dissimilar rows cannot judge that. They are often mined as hard under the
+    starting metric, so that any change looks good.
+    """
+    held = plan.rng.random(len(X)) < _HELD_OUT_SHARE
+    learning = triplets[~held[triplets[:, :2]].any(axis=1)]  # a pair may return reversed
+    i, j, _ = _some_rows(triplets[held[triplets[:, 0]]], _RIVALS, plan.rng).T
+    if min(len(i), len(learning)) < _CHECKED_ROWS[0] / _FOLDS:
+        return plan.max_iter
+    rows = np.r_[j, _some_rows(np.unique(triplets), _RIVALS, plan.rng), i]
+    sample = _Sample(rows, np.zeros_like(rows), rows, np.arange(len(rows))[-len(i) :])
+    losses = []
+    for metric, _ in chain([(start, 0)], _given_steps(start, X, learning, plan)):
+        D = metric.space(X, sample, 1).distances(sample.anchors)[:, : -len(i)]
+        losses.append(np.log1p(np.sum(D[:, len(i) :] < D.diagonal()[:, None], axis=1)))
+        if len(losses) > np.mean(losses, axis=1).argmin() + _PATIENCE:
             break
-    return frame.metric(F_sum)
+    return _choose("steps", range(len(losses)), len(losses) - 1, np.array(losses), plan)
 
 
 # ---- Streams
@@ -1255,19 +1243,41 @@ def _given_cycles(
 _RESERVOIR = 3072  # earlier rows that a stream remembers
 _ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles
 _LEAST_BATCH = 256  # rows; smaller chunks are joined, once the stream is 16 times as long
-_STREAM_ROWS = 1024  # a stream's many cycles are restrained as if they were on so few rows
-_STREAM_POWER = 1  # a mean of inverses would never forget what a few first rows had crushed
-_RESUMED_WEIGHT = 2048  # `init` counts as this many anchors in the mean of the cycles
+_RESUMED_WEIGHT = 1024  # `init` counts as this many anchors, or given triplets
+
+
+def _stream_cycles(
+    start: _Metric, samples: Iterable[tuple[Any, _Sample, Any]], init: Any, plan: _Plan
+) -> _Metric:
+    """Make a block cycle on each sample, and return the plain mean of the cycles.
+
+    A mean of inverses would never forget what a few first rows had crushed.
+    """
+    metric = mean = start
+    total = 1 if init is None else _RESUMED_WEIGHT
+    for cycle, (X, sample, scale) in enumerate(samples, 1):
+        if scale is not None:
+            scale = scale if init is None else _resumed_scale(init, scale)[0]
+            start, metric = start._replace(scale=scale), metric._replace(scale=scale)
+        if cycle > _CYCLES:
+            (metric,) = _raised(metric, start, _MEMORY)
+        metric, updates = _block_cycle(metric, X, sample, plan)
+        total += len(sample.anchors)
+        mean = metric._replace(F=mean.F + (metric.F - mean.F) * len(sample.anchors) / total)
+        if plan.report(cycle, mean.result, updates):
+            break
+    return mean
 
 
 def _stream_samples(
-    chunks: Iterable[tuple[Any, _Array]], rng: np.random.Generator
-) -> Iterator[_Sample]:
-    """Yield each cycle's rows, drawn from a batch and from a reservoir of earlier rows."""
+    chunks: Iterable[tuple[Any, _Array]], rescale: bool, rng: np.random.Generator
+) -> Iterator[tuple[Any, _Sample, _Array | None]]:
+    """Yield for each cycle a batch and a reservoir of earlier rows, a sample, and their scale."""
     reservoir: list[tuple[Any, _Array]] = []
     keys = np.empty(0)
     learnable = warned = False
-    for batch in _batches(chunks):
+    batches = _batches(chunks)
+    for batch, scale in _with_scales(batches, rng) if rescale else zip(batches, repeat(None)):
         X, y = _join([*reservoir, batch])
         labels, names = _encode(y)
         if _are_measurements(labels, names):
@@ -1276,12 +1286,25 @@ def _stream_samples(
         warned = warned or (learnable and _warn_of_odd_labels(names))
         classes = _Classes(labels)
         for _ in range(0, len(batch[1]), _ROWS_PER_CYCLE):
-            yield classes.draw(X, rng)
+            yield X, classes.draw(_SAMPLE_ROWS, rng), scale
         keys = np.append(keys, rng.random(len(batch[1])))
         kept = _evenly_by_class(labels, keys, _RESERVOIR)
         reservoir, keys = [(X[kept], y[kept])], keys[kept]
     if not learnable:
         _check_classes(y, len(y))
+
+
+def _with_scales(batches: Iterable[Any], rng: np.random.Generator) -> Iterator[tuple[Any, _Array]]:
+    """Yield each batch with the starting scale of all the rows so far."""
+    keys = np.empty(0)  # the rows with the lowest keys are an even sample
+    for X, y in batches:
+        if not len(keys):
+            sample = extremes = X[:0]
+        keys, extremes = np.append(keys, rng.random(len(X))), np.vstack([extremes, X])
+        kept = np.argsort(keys)[:_SCALE_ROWS]
+        sample, keys = np.vstack([sample, X])[kept], keys[kept]
+        extremes = np.array([extremes.min(axis=0), extremes.max(axis=0)])
+        yield (X, y), _starting_scale(sample, extremes)
 
 
 def _evenly_by_class(labels: _Array, keys: _Array, size: int) -> _Array:
@@ -1321,80 +1344,66 @@ def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 
 _RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
 _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular F has a root
-_MOST_OUTSIDE = 1e6  # the most by which the weights inside and outside U may differ
 _TINY = 1e-300  # added to a sum that may be zero, before dividing by it
 
 
-class _Frame(NamedTuple):
-    """Learning runs on ``Z = X / scale``, or on ``Z = X / scale @ U`` if there is a U."""
+class _Metric(NamedTuple):
+    """A metric while it is learned: F on ``Z = X / scale``, or equation (8) if there is a U."""
 
     scale: _Array
+    F: _Array
     U: _Array | None = None
-    dense: bool = False  # whether the caller wants a matrix even though there is a U
-
-    def standardized(self, rows: Any) -> Any:
-        return _standardized(rows, self.scale)
 
     def coordinates(self, rows: Any) -> tuple[Any, _Array]:
-        """Return the standardized rows, and Z."""
-        X = self.standardized(rows)
+        """Return the rescaled rows, and Z."""
+        X = _rescaled(rows, self.scale)
+        X /= max(X.max(), -X.min()) or 1.0  # all alike, so that float32 holds them
         return X, X if self.U is None else _centred(X @ self.U)
 
-    def space(
-        self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float = 1
-    ) -> _Space:
-        """Return those rows under the whole metric: ``L L'`` on Z, and the weight c outside U."""
+    def space(self, X: Any, sample: _Sample, n_jobs: int) -> _Space:
+        """Return a sample of X under this metric."""
+        rows, Z = self.coordinates(X[sample.rows])
         if self.U is None:
-            return _Space(Z @ L, labels, n_jobs)
-        return _CompressedSpace(X, Z, L, labels, n_jobs, c)
+            return _Space(Z @ _root(self.F), sample, n_jobs)
+        return _CompressedSpace(Z @ _root(self.F), sample, n_jobs, rows, Z)
 
-    def metric(self, F: _Array) -> Any:
-        """Express F in the caller's units."""
+    def result(self) -> Any:
+        """Express it in the caller's units."""
         if self.U is None:
-            return _symmetric(F) / F.diagonal().mean() / np.outer(self.scale, self.scale)
-        metric = CompressedMetric(self.U.copy(), _symmetric(F), self.scale.copy())
-        return np.asarray(metric) if self.dense else metric
+            return _symmetric(self.F) / self.F.diagonal().mean() / np.outer(self.scale, self.scale)
+        return CompressedMetric(self.U.copy(), _symmetric(self.F), self.scale.copy())
 
 
-def _scale(X: Any, standardize: bool, plan: _Plan, gently: bool = False) -> _Array:
+def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
     """Return what each column is divided by before learning."""
+    by_column = _by_sparse_column if sparse.issparse(X) else _by_column
     if not standardize:
         return np.ones(X.shape[1])
-    return _starting_scale(X, plan.rng, gently) if plan.strategy == "nearest" else _z_scale(X)
+    if plan.strategy != "nearest":
+        return by_column(_standard_deviation, X)
+    return _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X, by_column)
 
 
-def _dense_frame(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Frame:
+def _start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Metric:
+    """Choose where a dense fit starts."""
+    identity = np.eye(X.shape[1])
     if init is None:
-        return _Frame(_scale(X, standardize, plan))
-    return _Frame(_resumed_scale(_floats(init), _scale(X, True, plan))[0])
+        return _Metric(_scale(X, standardize, plan), identity)
+    F = _power(_check_metric(init, "init", len(identity))[0], 1) + _RIDGE * identity
+    return _Metric(_resumed_scale(init, _scale(X, True, plan))[0], F)
 
 
-def _start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> tuple[_Frame, _Array]:
-    """Choose the frame and the first F of a dense fit."""
-    F = np.eye(X.shape[1])
-    if init is not None:
-        F = _power(_check_init(init, X.shape[1]), 1) + _RIDGE * F
-    return _dense_frame(X, init, standardize, plan), F
-
-
-def _start_compressed(d: int, basis: Any, init: Any) -> tuple[_Frame, _Array]:
-    """Choose the frame and the first F from a caller's basis or an earlier result."""
+def _start_compressed(d: int, basis: Any, init: Any) -> _Metric:
+    """Start from a caller's basis, or from an earlier result."""
     U = None if basis is None else _check_basis(basis, "basis", d)
     if init is None and U is not None:
-        return _Frame(np.ones(d), U), np.eye(U.shape[1])
+        return _Metric(np.ones(d), np.eye(U.shape[1]), U)
     if not isinstance(init, CompressedMetric):
         raise TypeError(f"init must be a CompressedMetric here; got {type(init).__name__}")
     start = _check_compressed(init, d)
     if U is not None and (U.shape != start.U.shape or not np.allclose(U, start.U, atol=_SLACK)):
         raise ValueError("basis differs from init.U; pass init alone, which holds its basis")
-    return _Frame(start.scale, start.U), _power(start.F, 1) + _RIDGE * np.eye(len(start.F))
-
-
-def _stack(parts: list[Any]) -> Any:
-    """Stack rows, sparse if any part is."""
-    if any(map(sparse.issparse, parts)):
-        return sparse.vstack([sparse.csr_matrix(part) for part in parts], format="csr")
-    return np.concatenate(parts)
+    return _Metric(start.scale, _power(start.F, 1) + _RIDGE * np.eye(len(start.F)), start.U)
 
 
 def _symmetric(A: _Array) -> _Array:
@@ -1412,82 +1421,83 @@ def _root(F: _Array) -> _Array:
     return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
 
 
+def _inverse(F: _Array) -> _Array:
+    """Invert F, in a way that rounding cannot make indefinite."""
+    R = np.linalg.inv(_root(F))
+    return R.T @ R
+
+
 def _is_between(M: _Array, top: float) -> bool:
     """Tell whether 0 < M < top * I."""
-    try:
-        return bool(np.isfinite(np.linalg.cholesky([M, top * np.eye(len(M)) - M])).all())
-    except np.linalg.LinAlgError:
-        return False
+    return all(_cholesky(A).diagonal().min() > 0 for A in (M, top * np.eye(len(M)) - M))
 
 
 # ---- The starting scale, the same in both modules
 
 _SCALE_ROWS = 4096  # that the columns' scales are measured on
-_USUAL_SHARE = 0.95  # of a column's values, the nearest to its median, are taken to be sound
-_WILD = 10  # a value this many times as far out as those is left out of the scale
+_SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
+_WILD = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
 _NEGLIGIBLE = 1e-100
 
 
-def _starting_scale(X: Any, rng: np.random.Generator, gently: bool = False) -> _Array:
-    """Return how much two rows typically differ in each column, where they differ at all.
+def _by_column(spread_of: Callable[[_Array, int], _Array], X: _Array, n: int = 0) -> _Array:
+    """Measure the spread of the columns, a few at a time, from their sorted deviations.
 
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones. With `gently`, a
-    column of three or more values leaves its z-score only once one value fills most of it.
+    If there are n rows in all, those that X leaves out hold the median.
     """
-    n = X.shape[0]
-    sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
-    scale = _by_column(partial(_typical_difference, gently), sample)
-    unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
-    if unknown.any():
-        scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
-    return scale
-
-
-def _typical_difference(gently: bool, columns: _Array) -> _Array:
-    """Return the root of each column's variance over the chance that two rows differ in it."""
-    n, ordered = columns.shape[1], np.sort(columns)
-    is_new = np.diff(ordered, prepend=-np.inf) > 0
-    smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
-    chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
-    if gently:
-        graded = is_new.sum(axis=1) > 2
-        chance[graded] = np.minimum(2 * chance[graded], 1)
-
-    deviations = ordered - ordered[:, [n // 2]]
-    sizes = np.sort(np.abs(deviations))
-    suspects = np.ceil((1 - _USUAL_SHARE) * np.count_nonzero(sizes, axis=1)).astype(int)
-    usual = sizes[np.arange(len(sizes)), n - 1 - suspects]
-    sound = np.abs(deviations) <= _WILD * usual[:, None]  # not a code such as -9999
-    return np.sqrt(np.var(deviations, axis=1, where=sound) / (chance + _NEGLIGIBLE))
-
-
-def _z_scale(X: Any) -> _Array:
-    """Return the columns' standard deviations."""
-    return _by_column(lambda columns: np.std(columns - columns[:, :1], axis=1), X)
-
-
-def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
-    """Measure the spread of dense or sparse columns, a few at a time."""
-    transposed = X.T.tocsr() if sparse.issparse(X) else X.T
     scale = np.empty(X.shape[1])
-    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // X.shape[0]):
-        columns = _floats(_dense(transposed[block]))
-        spread = spread_of(columns)
+    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // len(X)):
+        columns = np.sort(_floats(X.T[block]))
+        spread = spread_of(columns - columns[:, [len(X) // 2]], n or len(X))
         varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
+def _starting_scale(sample: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
+    """Return how much two rows of a sample typically differ in each column, if they differ.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones.
+    """
+    scale = by_column(_typical_difference, sample)
+    unknown = scale == _CONSTANT_SCALE  # in the sample; X may hold a rare value
+    scale[unknown] = by_column(lambda C, _: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
+    return scale
+
+
+def _typical_difference(deviations: _Array, n: int) -> _Array:
+    """Return the root of each column's variance over the chance that two rows differ in it."""
+    given, nonzero = deviations.shape[1], np.count_nonzero(deviations, axis=1)
+    is_new = np.diff(deviations, prepend=-np.inf) > 0
+    smaller = np.maximum.accumulate(is_new * np.arange(given), axis=1)  # rows with a smaller value
+    chance = 2 * (smaller.sum(axis=1) + (n - given) * nonzero) / max(n * (n - 1), 1)
+
+    # The first wide jump among the farthest values parts the codes from the rest.
+    sizes = np.sort(np.abs(deviations))
+    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * n), nonzero // 2)
+    farthest = np.arange(given - 1, 0, -1) <= suspects[:, None]
+    jumps = farthest & (sizes[:, 1:] > _WILD * sizes[:, :-1])
+    wild = np.abs(deviations) >= sizes[:, 1:].min(axis=1, where=jumps, initial=np.inf)[:, None]
+    spread = _standard_deviation(deviations * ~wild, n - wild.sum(axis=1))
+    return spread / np.sqrt(chance + _NEGLIGIBLE)
+
+
+def _standard_deviation(deviations: _Array, n: Any) -> _Array:
+    return np.sqrt(_squared_norms(deviations) / n - (deviations.sum(axis=1) / n) ** 2)
+
+
+def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
 
     A column that was constant when `init` was learned joins at an ordinary weight.
     """
-    root = np.sqrt(np.abs(init.diagonal()))
+    root = np.sqrt(np.abs(_floats(np.diagonal(init))))
+    if not root.any():
+        raise ValueError("init is all zero; it must measure some distance")
     weights = root * scale  # free of units
     varying = weights[scale < _CONSTANT_SCALE]
     heaviest = varying.max(initial=0)
@@ -1496,32 +1506,20 @@ def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
     return 1 / np.where(unseen, ordinary / scale, root), unseen
 
 
-def _standardized(rows: Any, scale: _Array) -> Any:
+def _standardized(rows: _Array, scale: _Array) -> _Array:
     """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
-    X = _divided(_centred(rows), scale)
+    X = _centred(rows) / scale
     X /= max(X.max(), -X.min()) or 1.0
     return X
 
 
-def _centred(rows: Any) -> Any:
-    """Shift dense rows to near the origin, where distances from a product are accurate.
+def _centred(rows: _Array) -> _Array:
+    """Shift rows to near the origin, where distances from a product are accurate.
 
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay
-    whole. Sparse rows are left where they are.
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
     """
-    if sparse.issparse(rows):
-        return rows
     few = np.sort(rows[:: len(rows) // 16 + 1], axis=0)
     return np.subtract(rows, few[len(few) // 2], dtype=float, order="C")
-
-
-def _divided(rows: Any, scale: _Array) -> Any:
-    return rows @ sparse.diags(1 / scale) if sparse.issparse(rows) else rows / scale
-
-
-def _span(X: _Array) -> _Array:
-    """Return orthonormal columns that span a few wide rows."""
-    return np.linalg.qr((X[1:] - X[0]).T)[0]
 
 
 # ---- Neighbours, the same in both modules
@@ -1533,13 +1531,11 @@ _BLOCK_ENTRIES = 2**20  # of a temporary array
 
 
 class _Space:
-    """Rows E, sorted by class, whose Euclidean distances come a block at a time."""
+    """A sample's rows E, whose Euclidean distances from its anchors come a block at a time."""
 
-    def __init__(self, E: _Array, labels: _Array, n_jobs: int) -> None:
-        self.E, self.n_jobs = E, n_jobs
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
+    def __init__(self, E: _Array, sample: _Sample, n_jobs: int) -> None:
+        self.E, self.sample, self.n_jobs = E, sample, n_jobs
+        self.bounds = _bounds(sample.labels, sample.labels[sample.anchors])  # of their classes
 
     @property
     def rounding(self) -> float:
@@ -1549,129 +1545,99 @@ class _Space:
     def distances(self, rows: _Array) -> _Array:
         return _pairwise(self.E[rows], self.E)
 
-    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
-        """Call ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
+    def scan(self, visit: Callable[[slice, _Array, _Array], Any]) -> list[Any]:
+        """Return ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
 
-        def work(block: slice) -> None:
-            rows = anchors[block]
+        def work(block: slice) -> Any:
+            rows = self.sample.anchors[block]
             D = self.distances(rows)
             D[np.arange(len(rows)), rows] = 0
             underflow = np.finfo(D.dtype).tiny / self.rounding
-            visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
+            return visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
 
-        blocks = _blocks(len(anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
+        blocks = _blocks(len(self.sample.anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
         if self.n_jobs == 1 or len(blocks) == 1:
-            for block in blocks:
-                work(block)
-        else:
-            with ThreadPoolExecutor(self.n_jobs) as pool:
-                list(pool.map(work, blocks))
+            return list(map(work, blocks))
+        with ThreadPoolExecutor(self.n_jobs) as pool:
+            return list(pool.map(work, blocks))
 
-    def neighbours(
-        self, anchors: _Array, k: int, near_copy: float = 0.0
-    ) -> tuple[_Array, _Array, int]:
-        """Find each anchor's k nearest rows of both kinds, passing over its copies.
+    def neighbours(self, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array, int]:
+        """Find each anchor's k nearest rows of both kinds, passing over its group and its copies.
 
-        Returns the rows, (anchors, 2, k) and -1 where there are too few; their distances;
-        and how many dissimilar rows were passed over.
+        Returns the rows, (anchors, 2, k); their distances; and how many dissimilar rows were
+        passed over as copies. Where there are too few, the anchor stands in, at a distance of 0.
         """
-        near = np.full((len(anchors), 2, k), -1)
+        _, _, groups, anchors = self.sample
+        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()  # their classes
+        before[:, 0], after[:, 1] = 0, len(groups)
+        near = np.tile(anchors[:, None], (2, 1, k))
         best = np.full(near.shape, np.inf, self.E.dtype)
-        low, high = self.low[anchors], self.high[anchors]
-        counts = []
 
-        def visit(b: slice, D: _Array, noise: _Array) -> None:
-            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+        def visit(b: slice, D: _Array, noise: _Array) -> int:
+            insert = partial(_insert, D, groups, groups[anchors[b]])
+            others, Q = near[_DISSIMILAR, b], best[_DISSIMILAR, b]
+            copies = insert(before[b], noise, others, Q) + insert(after[b], noise, others, Q)
+            found = np.isfinite(Q)
+            mean_Q = Q.sum(axis=1, where=found) / found.sum(axis=1).clip(1)
+            floor = (noise + near_copy * mean_Q).astype(noise.dtype)
+            insert(self.bounds[b], floor, near[_SIMILAR, b], best[_SIMILAR, b])
+            return copies
 
-        self.scan(anchors, visit)
-        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
+        copies = sum(self.scan(visit))
+        D = np.where(best < np.inf, best, 0).astype(float)
+        return near.swapaxes(0, 1).copy(), D.swapaxes(0, 1).copy(), copies
 
 
 @_jit
-def _find_nearest(
-    D: _Array,
-    low: _Array,
-    high: _Array,
-    noise: _Array,
-    near_copy: float,
-    near: _Array,
-    best: _Array,
+def _insert(
+    D: _Array, groups: _Array, own: _Array, spans: _Array, floor: _Array, near: _Array, best: _Array
 ) -> int:
-    """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
+    """Keep each anchor's least distances to a span of rows in `best`, ascending.
+
+    Rows of its `own` group are passed over, and so are copies, below `floor`. Counts the copies.
+    """
     copies = 0
     for a in range(len(D)):
-        others, Q, floor = near[a, _DISSIMILAR], best[a, _DISSIMILAR], np.float64(noise[a])
-        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
-            copies += _insert(D[a, start:stop], start, floor, others, Q)
-        floor += near_copy * _mean(Q, _count_found(others))
-        _insert(D[a, low[a] : high[a]], low[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+        first, rows, least = spans[a, 0], near[a], best[a]
+        span, worst = D[a, first : spans[a, 1]], least[-1]
+        for j in range(len(span)):
+            if span[j] < worst and groups[first + j] != own[a]:
+                if span[j] <= floor[a]:
+                    copies += 1
+                    continue
+                row, distance = first + j, span[j]
+                for at in range(len(least)):  # each place keeps the nearer, and hands on the other
+                    nearer = distance < least[at]
+                    rows[at], row = (row, rows[at]) if nearer else (rows[at], row)
+                    least[at], distance = min(distance, least[at]), max(distance, least[at])
+                worst = least[-1]
     return copies
 
 
-@_jit
-def _insert(D: _Array, first_row: int, floor: float, rows: _Array, best: _Array) -> int:
-    """Keep the least distances above `floor` in `best`, ascending; count those below it."""
-    copies, worst = 0, best[-1]
-    for j in range(len(D)):
-        if D[j] >= worst:
-            continue
-        if D[j] <= floor:
-            copies += 1
-            continue
-        at = len(best) - 1
-        while at > 0 and best[at - 1] > D[j]:
-            rows[at], best[at] = rows[at - 1], best[at - 1]
-            at -= 1
-        rows[at], best[at] = first_row + j, D[j]
-        worst = best[-1]
-    return copies
-
-
-@_jit
-def _count_found(rows: _Array) -> int:
-    count = 0
-    for row in rows:
-        count += row >= 0
-    return count
-
-
-@_jit
-def _mean(values: _Array, count: int) -> float:
-    total = 0.0
-    for at in range(count):
-        total += values[at]
-    return total / count if count else 0.0
-
-
-def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
+def _near_rows(space: _Space) -> tuple[_Array, _Array, _Array]:
     """Return the anchors that have neighbours of both kinds, those rows, and their distances.
 
     The search runs in float32, and `space.E` stays so, unless that takes many different rows
     for copies, as it does in clusters far from the origin.
     """
-    exact = space.E
+    exact, anchors = space.E, space.sample.anchors
     for dtype in (np.float32, np.float64):
         space.E = exact.astype(dtype, copy=False)
-        near, D, copies = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        near, D, copies = space.neighbours(_NEIGHBOURS, _NEAR_COPY)
         if copies <= len(anchors):
             break
-    usable = (near[:, :, 0] >= 0).all(axis=1)
+    usable = D[:, :, 0].all(axis=1)
     return anchors[usable], near[usable], D[usable]
 
 
-def _pairwise(A: Any, B: Any) -> _Array:
-    """Return the squared distances between dense or sparse rows: |a|^2 + |b|^2 - 2 a'b."""
+def _pairwise(A: _Array, B: _Array) -> _Array:
+    """Return the squared distances |a|^2 + |b|^2 - 2 a'b, as one product."""
     aa, bb = _squared_norms(A), _squared_norms(B)
-    if sparse.issparse(A):
-        return aa[:, None] + bb - 2 * (A @ B.T).toarray()
-    # Two more columns put the whole sum into one product.
     left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
     return left @ np.column_stack([B, np.ones_like(bb), bb]).T
 
 
-def _squared_norms(X: Any) -> _Array:
-    if sparse.issparse(X):
-        return np.asarray(X.multiply(X).sum(axis=1)).ravel()
+def _squared_norms(X: _Array) -> _Array:
     return np.einsum("ij,ij->i", X, X)
 
 
@@ -1683,61 +1649,100 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-# ---- Neighbours under a compressed metric
+# ---- Wide rows, which may be sparse
 
 
 class _CompressedSpace(_Space):
-    """Rows whose distance is that of ``E = Z L`` inside U, plus c times the Euclidean outside."""
+    """Rows X whose distance is that of E inside U, where they are Z, and Euclidean outside."""
 
-    def __init__(self, X: Any, Z: _Array, L: _Array, labels: _Array, n_jobs: int, c: float) -> None:
-        super().__init__(Z @ L, labels, n_jobs)
-        self.X, self.Z, self.c = X, Z, c
+    def __init__(self, E: _Array, sample: _Sample, n_jobs: int, X: Any, Z: _Array) -> None:
+        super().__init__(E, sample, n_jobs)
+        self.X, self.Z = X, Z
 
     def distances(self, rows: _Array) -> _Array:
-        outside = _pairwise(self.X[rows], self.X) - _pairwise(self.Z[rows], self.Z)
+        outside = _wide_pairwise(self.X[rows], self.X) - _pairwise(self.Z[rows], self.Z)
         D = super().distances(rows)
-        D += self.c * outside.clip(0)
+        D += outside.clip(0)
         return D
+
+
+def _wide_pairwise(A: Any, B: Any) -> _Array:
+    if not sparse.issparse(A):
+        return _pairwise(A, B)
+    return (A * A).sum(axis=1)[:, None] + (B * B).sum(axis=1) - 2 * (A @ B.T).toarray()
+
+
+def _rescaled(rows: Any, scale: _Array) -> Any:
+    """Divide the columns by `scale`. Dense rows are centred too."""
+    if not sparse.issparse(rows):
+        return _centred(rows) / scale
+    return rows @ sparse.dia_array((1 / scale, 0), (len(scale),) * 2)
+
+
+def _stack(parts: list[Any]) -> Any:
+    """Stack rows, sparse if any part is."""
+    if any(map(sparse.issparse, parts)):
+        return sparse.csr_array(sparse.vstack([sparse.csr_array(part) for part in parts]))
+    return np.concatenate(parts)
+
+
+def _by_sparse_column(spread_of: Callable[[_Array, int], _Array], X: Any) -> _Array:
+    """Do as `_by_column` on the stored entries, and just so many zeros that 0 stays the median."""
+    n, packed = X.shape[0], X.tocsc()
+    counts, scale = np.diff(packed.indptr), np.empty(X.shape[1])
+    packed.indices[:] = np.arange(packed.nnz) - np.repeat(packed.indptr[:-1], counts)  # to the top
+    heights = np.minimum(2 ** np.ceil(np.log2(2 * counts + 1)), n).astype(int)
+    for height in np.unique(heights):
+        alike = np.flatnonzero(heights == height)
+        scale[alike] = _by_column(spread_of, packed[:, alike][:height].toarray(), n)
+    return scale
 
 
 # ---- Sampling, the same in both modules
 
-_CANDIDATES = 1792  # rows of a sample, among which neighbours are sought
-_ANCHORS = 1024  # those of them whose neighbours are sought
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
 _PERCENTILE_ROWS = 1000
 
 
 class _Sample(NamedTuple):
-    """Rows sorted by class, and the anchors among them."""
+    """Some rows of X, sorted by class."""
 
-    X: Any
+    rows: _Array  # their numbers in X
     labels: _Array
-    anchors: _Array
+    groups: _Array  # rows of one group are never each other's neighbours
+    anchors: _Array  # places in `rows`
+
+
+_Draw = Callable[..., _Sample]
 
 
 class _Classes:
     """Rows grouped by class, to be sampled again and again."""
 
-    def __init__(self, labels: _Array) -> None:
-        self.labels = labels
-        narrow = labels.astype(np.min_scalar_type(labels.max(initial=0)))  # sorts by radix
-        self.order = np.argsort(narrow, kind="stable")
+    def __init__(self, labels: _Array, groups: _Array | None = None) -> None:
+        self.labels, self.groups = labels, groups
+        keys = (key for key in (groups, labels) if key is not None)
+        self.order = np.lexsort([k.astype(np.min_scalar_type(k.max(initial=0))) for k in keys])
         sizes = np.bincount(labels)
         self.sizes = sizes[sizes > 0]
+        if groups is not None:  # a cell is one group's rows in one class
+            self.cells = (labels * len(labels) + groups)[self.order]
 
-    def whole(self, X: Any) -> _Sample:
-        """Return every row, and as anchors all that have a classmate."""
-        labels = self.labels[self.order]
-        return _Sample(X[self.order], labels, _with_partner(labels))
-
-    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
-        """Return a sample whose size does not grow with X."""
-        rows = self.sample(_CANDIDATES, rng)
-        labels = self.labels[rows]
-        able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+    def draw(self, size: int, rng: np.random.Generator) -> _Sample:
+        """Draw at most about `size` rows. With no groups, each row is its own."""
+        if self.groups is None or len(self.order) <= size:
+            rows = self.sample(size, rng)
+        else:  # every class gets a row from a second group, however small that is
+            rows = self.sample(size * _LEAST_QUOTA // (_LEAST_QUOTA + 1), rng)
+            first = self.labels[rows[::_LEAST_QUOTA]] * len(self.order)  # of its class's cells
+            low, high = np.searchsorted(self.cells, [first, first + len(self.order)])
+            start, stop = _bounds(self.cells, first + self.groups[rows[::_LEAST_QUOTA]]).T
+            beyond = rng.integers(np.maximum((high - low) - (stop - start), 1))
+            rows = np.union1d(rows, self.order[low + (stop + beyond - low) % (high - low)])
+            rows = rows[np.argsort(self.labels[rows], kind="stable")]
+        groups = rows if self.groups is None else self.groups[rows]
+        return _sample_of(rows, self.labels[rows], groups)
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""
@@ -1759,18 +1764,22 @@ class _Classes:
         return self.order[(np.cumsum(sizes) - sizes)[class_of] + nth]
 
 
-def _with_partner(labels: _Array) -> _Array:
-    """Return the rows that are not alone in their class."""
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
+def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
+    """Take as anchors all the rows that have a classmate."""
+    return _Sample(rows, labels, groups, np.flatnonzero(np.bincount(labels)[labels] > 1))
 
 
-def _random_partners(
-    rows: _Array, low: _Array, high: _Array, rng: np.random.Generator
-) -> tuple[_Array, _Array]:
-    """Draw for each row another of its class, which spans low:high, and one outside it."""
-    start, size = low[rows], (high - low)[rows]
-    similar = start + (rows - start + rng.integers(1, size)) % size
-    return similar, (start + rng.integers(size, len(low))) % len(low)
+def _bounds(ordered: _Array, values: _Array) -> _Array:
+    """Return where each of some whole values starts and stops in a sorted array."""
+    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
+
+
+def _random_triplets(sample: _Sample, N: int, rng: np.random.Generator) -> _Array:
+    """Draw N anchors, each with any other row of its class and any row outside it."""
+    i, n = rng.choice(sample.anchors, N), len(sample.rows)
+    low, high = _bounds(sample.labels, sample.labels[i]).T
+    j = low + (i - low + rng.integers(1, high - low)) % (high - low)
+    return np.column_stack([i, j, (low + rng.integers(high - low, n)) % n])
 
 
 def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
@@ -1781,6 +1790,7 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Gen
 
 # ---- Small helpers, the same in both modules
 
+_TIED = 1e-11  # eigenvalues that differ by less than this share of the largest
 _Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
@@ -1788,19 +1798,57 @@ def _blocks(n: int, size: int) -> list[slice]:
     return [slice(start, start + max(size, 1)) for start in range(0, n, max(size, 1))]
 
 
-def _floats(X: Any) -> Any:
+def _floats(X: Any) -> _Array:
     """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return X if sparse.issparse(X) else np.ascontiguousarray(X, dtype=float)
+    return np.ascontiguousarray(X, dtype=float)
 
 
-def _dense(A: Any) -> _Array:
-    return A.toarray() if sparse.issparse(A) else A
+def _some_rows(X: Any, most: int, rng: np.random.Generator) -> Any:
+    return X if X.shape[0] <= most else X[rng.choice(X.shape[0], most, replace=False)]
 
 
-def _factor(M: Any, d: int) -> _Array:
-    """Return `components` of a metric that must suit d columns."""
-    _check_metric(M, "M", d, definite=False)
-    return components(M)
+def _cholesky(A: _Array) -> _Array:
+    """Return L with ``L @ L.T == A``, or zeros unless A is positive definite."""
+    try:
+        return np.linalg.cholesky(A)
+    except np.linalg.LinAlgError:
+        return np.zeros_like(A)
+
+
+def _factor(C: _Array, root: _Array) -> _Array:
+    """Return some L, (rank, d), with ``L.T @ L`` the metric that `_check_metric` gave."""
+    values, vectors = np.linalg.eigh(C)
+    kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
+    return (vectors[:, kept] * np.sqrt(values[kept])).T * root
+
+
+def _leading_first(L: _Array, spread: _Array, root: _Array) -> tuple[_Array, _Array]:
+    """Turn L's rows to the principal axes of `spread`, with fixed signs; also return its values."""
+    values, vectors = np.linalg.eigh(spread.T @ spread)
+    L = vectors[:, ::-1].T @ L  # a rotation keeps L.T @ L
+    L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
+    return L, values[::-1]
+
+
+def _transform(X: Any, M: Any) -> _Array:
+    """Return ``X @ components(M).T``, from the quicker Cholesky factor where that gives the same.
+
+    It may not where X extends along an axis whose direction or sign only rounding decides.
+    """
+    data = _floats(_check_rows(X))
+    C, root = _check_metric(M, "M", data.shape[1], definite=False)  # either way below tests that
+    _check_names(M=_names(M), X=_names(X))
+    L = _cholesky(C).T
+    if L.diagonal().min() ** 2 > _SLACK:
+        L *= root
+        L, values = _leading_first(L, L.T, root)
+        close = -np.diff(values, prepend=np.inf, append=0) < _TIED * values[0]
+        unitless = L / root
+        two_signs = np.isclose(unitless.max(axis=1), -unitless.min(axis=1), atol=0)
+        E, unsure = data @ L.T, close[1:] | close[:-1] | two_signs
+        if np.abs(E[:, unsure]).max(initial=0) <= _TIED * np.abs(E).max():
+            return E
+    return data @ components(M).T
 
 
 def _reporter(verbose: bool, callback: _Callback) -> _Report:
@@ -1832,8 +1880,13 @@ def _warn(message: str, category: type[Warning]) -> None:
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
+_NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
 _MOST_COLUMNS = 12_000
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_LABEL_SETS = (
+    "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
+    "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
+)
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
@@ -1842,8 +1895,8 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
         raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(). In ldmlt.py, "
-            "fit_compressed takes sparse rows, as do distances and transform(..., reduced=True)"
+            f"{name} is sparse, and must be dense here: pass {name}.toarray(). For wide data, "
+            "ldmlt.py has ldmlt.fit_compressed, then distances or transform(..., reduced=True)"
         )
     dtypes = set(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else set()
     mixed = len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes)  # would give objects
@@ -1851,22 +1904,26 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
         array = value.to_numpy(float, na_value=np.nan) if mixed else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
+    for at, item in enumerate(array[:1].ravel() if array.dtype == object and array.ndim else ()):
+        if isinstance(item, np.ndarray | list | tuple) and np.ndim(item):
+            seen = _cell(name, [0, at][: array.ndim], "a vector", _names(value))
+            raise TypeError(f"{seen}: stack such a column into rows, with np.stack(column)")
     if array.ndim != ndim:
         hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column" * (ndim == 2)
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise _not_finite(name, np.argwhere(value.mask)[0], "masked")
+        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
     if array.dtype.kind in "OSTU":
-        array = _unbox(array, name)
+        array = _unbox(array, name, _names(value))
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
-        raise _not_finite(name, place, array[tuple(place)])
+        raise ValueError(_cell(name, place, array[tuple(place)], _names(value)) + _NOT_FINITE)
     return array
 
 
-def _unbox(array: _Array, name: str) -> _Array:
+def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
     """Convert Python objects to floats, or name the cell that is to blame.
 
     One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
@@ -1882,8 +1939,8 @@ def _unbox(array: _Array, name: str) -> _Array:
     if isinstance(_spelling(item), Decimal):
         place, item = next((c for c in suspects if isinstance(_spelling(c[1]), str)), first)
     if _is_missing(item):
-        raise _not_finite(name, place, item)
-    seen = _cell(name, place, f"{item!r} ({type(item).__name__})")
+        raise ValueError(_cell(name, place, item, columns) + _NOT_FINITE)
+    seen = _cell(name, place, f"{item!r} ({type(item).__name__})", columns)
     raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
 
 
@@ -1897,13 +1954,9 @@ def _spelling(item: Any) -> str | Decimal:
         return text
 
 
-def _cell(name: str, place: Any, item: Any) -> str:
-    return f"{name}{np.ravel(place).tolist()} is {item}"
-
-
-def _not_finite(name: str, place: Any, item: Any) -> ValueError:
-    allowed = f"finite (no NaN, no infinity, below {_MOST_VALUE:g})"
-    return ValueError(f"{name} must be {allowed}, but {_cell(name, place, item)}")
+def _cell(name: str, place: Any, item: Any, columns: Sequence[Any] = ()) -> str:
+    index = np.ravel(place).tolist()
+    return f"{name}{index} is {item}" + (f", in column {columns[index[-1]]!r}" if columns else "")
 
 
 def _is_missing(item: Any) -> bool:
@@ -1921,22 +1974,51 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
     return data
 
 
+def _names(table: Any) -> list[Any]:
+    return list(getattr(table, "column_names", getattr(table, "columns", ())))
+
+
+def _check_names(**tables: list[Any]) -> None:
+    """Refuse tables whose column names differ, since they are read by position.
+
+    Names of another type, such as a DataFrame's default numbers beside text, say nothing.
+    """
+    for (one, first), (other, second) in combinations(tables.items(), 2):
+        for at, (a, b) in enumerate(zip(first, second, strict=False)):
+            if a != b and isinstance(a, str) == isinstance(b, str):
+                raise ValueError(
+                    f"column {at} is {b!r} in {other}, but {a!r} in {one}: "
+                    "give both the same columns in the same order"
+                )
+
+
+def _check_table(X: Any, name: str = "X", least: int = 1) -> _Array:
+    """Return rows that are narrow enough for a dense fit."""
+    data = _check_rows(X, name, least)
+    _check_width(data.shape[1])
+    return data
+
+
 def _check_width(d: int) -> None:
     if d > _MOST_COLUMNS:
         gibibytes = 12 * 8 * d * d / 2**30  # a fit's peak is twelve matrices of float64
         raise ValueError(
             f"a dense fit on {d:,} columns needs about {gibibytes:,.0f} GiB, and the limit is "
-            f"{_MOST_COLUMNS:,} columns: use fit_compressed, which is in ldmlt.py"
+            f"{_MOST_COLUMNS:,} columns: use ldmlt.fit_compressed, in ldmlt.py"
         )
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels, none of them missing."""
-    labels = np.asarray(y)
-    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
-        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
+    labels = np.asarray(y, None if hasattr(y, "__array__") else object)
+    hint = f". {_LABEL_SETS}" * (name == "y")
     if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
+        raise ValueError(f"{name} must be 1-D with length {n}; got shape {labels.shape}{hint}")
+    kinds = set(map(type, labels.flat)) if labels.dtype == object else set()
+    if not all(issubclass(kind, Hashable) for kind in kinds):
+        raise ValueError(f"{name} must hold one label a row, not lists or sets{hint}")
+    if not hasattr(y, "__array__") and kinds.isdisjoint({str, bytes, np.str_, tuple}):
+        labels = np.asarray(y)  # but among strings, a NaN would become "nan"
     labels = labels.ravel()
     missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":
@@ -1965,11 +2047,25 @@ def _check_classes(y: Any, n: int) -> _Array:
         raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
     if len(names) == n or _are_measurements(labels, names):
         raise ValueError(
-            "y must hold classes, but most rows are each their own class, as with an id or a "
-            f"regression target (for fit_regression, in ldmlt.py); it starts {names[:3].tolist()}"
+            f"y must hold classes, but most rows are each their own class ({names[:3].tolist()}, "
+            "...), as with an id or a regression target (use ldmlt.fit_regression, in ldmlt.py)"
         )
     _warn_of_odd_labels(names)
     return labels
+
+
+def _check_groups(groups: Any, labels: _Array, strategy: str) -> _Array | None:
+    """Return group codes, if there are groups."""
+    if groups is None:
+        return None
+    _require(strategy == "nearest", "strategy", "'nearest' if there are groups", strategy)
+    codes, names = _encode(_check_labels(groups, len(labels), "groups"))
+    one_of_class = np.empty(labels.max() + 1, int)
+    one_of_class[labels] = codes
+    if (one_of_class[labels] == codes).all():
+        cause = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
+        raise ValueError(f"{cause}, but a row's similar neighbours must come from other groups")
+    return codes
 
 
 def _are_measurements(labels: _Array, names: _Array) -> bool:
@@ -1980,7 +2076,8 @@ def _are_measurements(labels: _Array, names: _Array) -> bool:
 
 def _warn_of_odd_labels(names: _Array) -> bool:
     """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    doubt, spelled = "", {}
+    doubt = ""
+    spelled: dict[Any, str] = {}
     for name in [] if names.dtype.kind in "biu" else names.tolist():
         spelling, shown = _spelling(name), f"{name!r} ({type(name).__name__})"
         if spelling in spelled:
@@ -1992,7 +2089,7 @@ def _warn_of_odd_labels(names: _Array) -> bool:
     fractional = any(isinstance(s, Decimal) and s != s.to_integral_value() for s in spelled)
     if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
         doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "a regression target is for fit_regression, in ldmlt.py"
+        doubt += "for a regression target use ldmlt.fit_regression, in ldmlt.py"
     if doubt:
         _warn(f"y holds {doubt}", UserWarning)
     return bool(doubt)
@@ -2021,15 +2118,15 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     """
     matrix = _floats(_check_array(M, name, 2))
     d = max(len(matrix), 1) if d is None else d
-    if matrix.shape != (d, d):
-        raise ValueError(f"{name} must have shape {(d, d)}, for {d} columns; got {matrix.shape}")
+    _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
     if np.abs(C - C.T).max() > _SLACK:
         i, j = np.argwhere(np.abs(C - C.T) > _SLACK)[0]
         fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -_SLACK * np.sqrt(d):
+    elif definite and not _cholesky(C + _SLACK * np.sqrt(d) * np.eye(d)).any():
+        lowest = np.linalg.eigvalsh(C)[0]
         fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
     else:
         return (C + C.T) / 2, root
@@ -2037,59 +2134,51 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
     real = sizes > _ROUNDING_ROW * sizes.max()
     if sizes[~real].any():
-        return _check_metric(matrix * np.outer(real, real), name, d, definite)
+        return _check_metric(matrix * np.outer(real, real), name, d)
     raise ValueError(f"{name} must be {fault}")
-
-
-def _check_init(init: Any, d: int) -> _Array:
-    """Return a starting metric, scaled to a unit diagonal."""
-    C, _ = _check_metric(init, "init", d)
-    if not C.any():
-        raise ValueError("init is all zero; it must measure some distance")
-    return C
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return a copy of (d, l) orthonormal columns."""
     U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
-    if len(U) != d or not 1 <= U.shape[1] <= d:
-        raise ValueError(f"{name} must have shape ({d}, l) with l from 1 to {d}; got {U.shape}")
+    _require(d == len(U) >= U.shape[1] >= 1, name, f"({d}, l), with l from 1 to {d}", U.shape)
     if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 10 * _SLACK:
         raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
     return U
 
 
+def _require(holds: Any, name: str, allowed: str, value: Any) -> Any:
+    """Return an option's value, or say what it must be."""
+    if not holds:
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
+    return value
+
+
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not low < float(value) < high:
-        allowed = f"a number in the open range ({low}, {high})"
-        raise ValueError(f"{name} must be {allowed}; got {value!r}")
-    return float(value)
+    holds = is_number and low < float(value) < high
+    return float(_require(holds, name, f"a number in the open range ({low}, {high})", value))
+
+
+def _check_optional(value: Any, name: str) -> float | None:
+    return _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
-        allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
-        raise ValueError(f"{name} must be an integer {allowed}; got {value!r}")
-    return int(value)
+    holds = isinstance(value, int | np.integer) and value is not True and 1 <= value <= most
+    allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
+    return int(_require(holds, name, f"an integer {allowed}", value))
 
 
-def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
-
-
-def _check_optional(value: Any, name: str) -> None:
-    if value is not None and _check_number(value, name) < 0:
-        raise ValueError(f"{name} must be at least 0, or None; got {value!r}")
+def _check_choice(value: Any, name: str, *allowed: str) -> str:
+    holds = isinstance(value, str) and value in allowed
+    return _require(holds, name, f"one of {', '.join(map(repr, allowed))}", value)
 
 
 def _check_jobs(n_jobs: Any) -> int:
     """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
-    if n_jobs is None:
-        return 1
-    if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
+    holds = n_jobs is None or (isinstance(n_jobs, int | np.integer) and n_jobs != 0)
+    n_jobs = _require(holds, "n_jobs", "None or an integer other than 0", n_jobs) or 1
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
@@ -2109,76 +2198,66 @@ def _check_seed(random_state: Any) -> np.random.Generator:
 # ---- Input checks of this module alone
 
 
-class _Plan(NamedTuple):
+class _Plan:
     """A friendly function's checked options."""
 
-    strategy: str
-    alpha: float | None
-    max_iter: int
-    tol: float | None
-    n_jobs: int
-    rng: np.random.Generator
-    report: _Report
+    def __init__(
+        self,
+        strategy: str,
+        alpha: float | None,
+        max_iter: int | None,
+        tol: float | None,
+        n_jobs: int | None,
+        random_state: _Seed,
+        verbose: bool = False,
+        callback: _Callback = None,
+    ) -> None:
+        _check_choice(strategy, "strategy", "nearest", "dynamic", "static", "random")
+        self.strategy, self.rng, self.verbose = strategy, _check_seed(random_state), verbose
+        self.alpha = None if alpha is None else _check_number(alpha, "alpha", 0, 1)
+        cycles = _CYCLES if strategy == "nearest" else _PAPER_CYCLES
+        self.max_iter = _check_count(cycles if max_iter is None else max_iter, "max_iter")
+        self.tol, self.n_jobs = _check_optional(tol, "tol"), _check_jobs(n_jobs)
+        self.report = _reporter(verbose, callback)
 
 
-def _check_plan(
-    strategy: str,
-    alpha: float | None,
-    max_iter: int | None,
-    tol: float | None,
-    n_jobs: int | None,
-    random_state: _Seed,
-    verbose: bool,
-    callback: _Callback,
-) -> _Plan:
-    _check_choice(strategy, "strategy", ("nearest", "dynamic", "static", "random"))
-    if alpha is not None:
-        alpha = _check_number(alpha, "alpha", 0, 1)
-    if max_iter is None:
-        max_iter = _CYCLES if strategy == "nearest" else _PAPER_CYCLES
-    max_iter = _check_count(max_iter, "max_iter")
-    _check_optional(tol, "tol")
-    rng, report = _check_seed(random_state), _reporter(verbose, callback)
-    return _Plan(strategy, alpha, max_iter, tol, _check_jobs(n_jobs), rng, report)
-
-
-def _check_target(y: Any, n: int) -> _Array:
-    """Return a regression target."""
-    target = _check_array(_check_labels(y, n), "y", 1)
-    if target.min() == target.max():
-        raise ValueError(f"y needs at least 2 different values; all are {target[0]}")
-    return target
+def _check_supervision(y: Any, groups: Any, n: int, plan: _Plan) -> _Draw:
+    """Return a function that draws samples, from class labels or from label sets."""
+    rng, shape = plan.rng, getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
+    if len(shape) != 2 or shape[1] < 2:
+        labels = _check_classes(y.toarray() if sparse.issparse(y) else y, n)
+        classes = _Classes(labels, _check_groups(groups, labels, plan.strategy))
+        return lambda size=_SAMPLE_ROWS: classes.draw(size, rng)
+    _require(plan.strategy == "nearest", "strategy", "'nearest' for label sets", plan.strategy)
+    try:
+        Y = sparse.csr_array(_check_wide_rows(y, "y").astype(float))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{error}. {_LABEL_SETS}") from None
+    if shape[0] != n or not np.isin(Y.data, (0, 1)).all():
+        seen = f"shape {shape} and values such as {np.unique(Y.data)[[0, -1]] if Y.nnz else 0}"
+        raise ValueError(f"y must have {n} rows of 0 and 1; got {seen}. {_LABEL_SETS}")
+    if not any(1 < count < n for count in Y.sum(axis=0)):
+        raise ValueError("y needs a label that two or more rows have, but not all")
+    groups = _check_groups(groups, _random_label_sets(Y, rng), plan.strategy)
+    return lambda size=_SAMPLE_ROWS: _Classes(_random_label_sets(Y, rng), groups).draw(size, rng)
 
 
 def _check_wide_rows(X: Any, name: str = "X", least: int = 1) -> Any:
-    """Return a dense table of samples, or a sparse one as a float CSR matrix of our own."""
+    """Return a dense table of samples, or a sparse one as a float CSR array of our own."""
+    columns = _names(X)
     if hasattr(getattr(X, "sparse", None), "to_coo") and all(t.fill_value == 0 for t in X.dtypes):
         X = X.sparse.to_coo()  # a sparse DataFrame
     if not sparse.issparse(X):
         return _check_rows(X, name, least)
-    if X.ndim != 2 or X.shape[0] < least or X.shape[1] == 0:
-        raise ValueError(f"{name} must be 2-D and not empty; its shape is {X.shape}")
+    _require(X.ndim == 2 and X.shape[0] >= least and X.shape[1], name, "2-D and not empty", X.shape)
     if X.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers; got {X.dtype}")
-    data = sparse.csr_matrix(X.astype(float), copy=True)
+    data = sparse.csr_array(X.astype(float), copy=True)
     data.sum_duplicates()
     for at in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
         row = int(np.searchsorted(data.indptr, at, side="right")) - 1
-        raise _not_finite(name, [row, int(data.indices[at])], data.data[at])
+        raise ValueError(_cell(name, [row, data.indices[at]], data.data[at], columns) + _NOT_FINITE)
     return data
-
-
-def _check_between(M: Any, name: str, d: int) -> _Array:
-    """Return a copy of a matrix that lies strictly between 0 and I."""
-    _check_metric(M, name, d, definite=False)
-    matrix = _symmetric(_floats(np.asarray(M)))
-    if not _is_between(matrix, 1.0):
-        values = np.linalg.eigvalsh(matrix)
-        raise ValueError(
-            f"{name} must be positive definite and lie strictly between 0 and I, as 0.5 * I "
-            f"does; its eigenvalues run from {values[0]:.3g} to {values[-1]:.3g}"
-        )
-    return matrix
 
 
 def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
@@ -2190,25 +2269,6 @@ def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
     return CompressedMetric(U, np.array(metric.F, dtype=float), scale)
 
 
-def _columns(given: Any, checked: Any) -> list[Any]:
-    """Return the names of a table's columns, or a None for each column of an array."""
-    return list(
-        getattr(given, "column_names", getattr(given, "columns", [None] * checked.shape[1]))
-    )
-
-
-def _check_same_columns(first: list[Any], second: list[Any], one: str, other: str) -> None:
-    """Refuse two tables whose columns differ, since they are read by position."""
-    if len(first) != len(second):
-        raise ValueError(f"{other} has {len(second)} columns, but {one} has {len(first)}")
-    if first != second and first[0] is not None and second[0] is not None:
-        at = next(at for at, name in enumerate(first) if name != second[at])
-        raise ValueError(
-            f"column {at} is {second[at]!r} in {other}, but {first[at]!r} in {one}: "
-            "give both the same columns in the same order"
-        )
-
-
 def _check_chunks(
     chunks: Any, allow_sparse: bool, labelled: bool = True
 ) -> Iterator[tuple[Any, _Array]]:
@@ -2217,8 +2277,9 @@ def _check_chunks(
     if not isinstance(chunks, Iterable) or getattr(chunks, "ndim", None) == 2:
         seen = f"got {type(chunks).__name__} (put a single chunk in a list)"
         raise TypeError(f"chunks must be an iterable of {wanted}; {seen}")
-    check = _check_wide_rows if allow_sparse else _check_rows
-    earlier: list[Any] = []
+    check = _check_wide_rows if allow_sparse else _check_table
+    names: list[Any] = []
+    d = 0
     for number, chunk in enumerate(chunks):
         if labelled and not (isinstance(chunk, tuple | list) and len(chunk) == 2):
             raise TypeError(f"chunks must yield {wanted}; chunk {number} is {type(chunk).__name__}")
@@ -2226,15 +2287,13 @@ def _check_chunks(
             rows = chunk[0] if labelled else chunk
             X = check(rows, least=0)
             y = _check_labels(chunk[1], X.shape[0]) if labelled else np.empty(0)
-            if not allow_sparse:
-                _check_width(X.shape[1])
-            columns = _columns(rows, X)
-            _check_same_columns(earlier or columns, columns, "an earlier chunk", "X")
+            if d and X.shape[1] != d:
+                raise ValueError(f"X has {X.shape[1]} columns, but an earlier chunk has {d}")
+            _check_names(**{"an earlier chunk": names, "X": _names(rows)})
         except (TypeError, ValueError) as error:
             raise type(error)(f"chunk {number}: {error}") from None
         if X.shape[0]:
-            if not earlier or earlier[0] is None:
-                earlier = columns
+            names, d = names or _names(rows), X.shape[1]
             yield X, y
-    if not earlier:
+    if not d:
         raise ValueError("chunks is empty: it gave no rows (a generator can be read only once)")

@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.2.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.3.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -21,8 +21,8 @@ z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semid
     (2)  min |M - M0|^2, with every pair met           convex, but it may have no solution
     (3)  min |w - w0|^2 + gamma |xi - b|^2             each pair meets a slack xi: `_Problem`
     (4)  one pair's step on w and xi                   `_kkt_step`
-    (5)  one pair's step on U                          `_rotate`
-    (6)  that step on a block of U's rows              `_rotate`
+    (5)  one pair's problem in U                       `_pair_gradient`
+    (6)  a step for (5) on a block H of U's rows       `_rotate`
     (7)  min sum(max(0, r)) + alpha |w - w0|^2         the hinge problem: `_Problem`
 
 The file has four parts. The default `fit` is `_fit_nearest` on `_batch`, both in part 3.
@@ -55,10 +55,11 @@ import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
+from itertools import combinations, islice
 from typing import Any, NamedTuple
 
 import numba
@@ -66,7 +67,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -113,6 +114,7 @@ def fit(
     X: ArrayLike,
     y: ArrayLike,
     *,
+    groups: ArrayLike | None = None,
     rank: int | None = None,
     solver: str = "batch",
     loss: str = "squared_hinge",
@@ -137,13 +139,16 @@ def fit(
         Numbers, one sample a row.
     y : (n,) array_like
         Class labels of any type.
+    groups : (n,) array_like, optional
+        The subject, track or document that each row came from. Rows of one group are not
+        paired, so the metric serves new groups.
     rank : int, optional
         The most that M's rank may be; lowered to what the data have. Full by default.
     solver, loss, regularizer, max_iter, block_size
         As in `solve`.
     tol : float, optional
-        As in `solve`. The pairs are only a sample, so it is loose: 1 with "nearest",
-        and 0.01 with "random".
+        As in `solve`. The pairs are only a sample, so by default "random" takes a loose
+        0.01, and "nearest" makes just 5 rounds after its last pick (30 if online).
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. "random"
@@ -178,20 +183,17 @@ def fit(
     M : (d, d) ndarray
         Symmetric and positive semidefinite, in the units of X.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
-    classes = _Classes(_check_classes(y, len(data)))
-    _check_choice(strategy, "strategy", ("nearest", "random"))
-    if strategy == "nearest":
-        learn, usual_tol = _fit_nearest, _NEAREST_TOL
-        usual_gamma = _NEAREST_GAMMA / data.shape[1] ** _NEAREST_POWER
-    else:
-        learn, usual_tol, usual_gamma = _fit_random, _PAPER_TOL, _PAPER_GAMMA
-    gamma = usual_gamma if gamma is None else gamma
-    tol = usual_tol if tol is None else tol
-    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
-    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
-    return learn(data, classes, init, standardize, method, plan)
+    data = _check_table(X)
+    nearest = _check_choice(strategy, "strategy", "nearest", "random") == "nearest"
+    labels = _check_classes(y, len(data))
+    classes = _Classes(labels, _check_groups(groups, labels, strategy))
+    if gamma is None:
+        gamma = _NEAREST_GAMMA / data.shape[1] ** _GAMMA_POWER if nearest else _PAPER_GAMMA
+    if tol is None and not nearest:
+        tol = _PAPER_TOL
+    method = solver, loss, regularizer, block_size
+    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
+    return (_fit_nearest if nearest else _fit_random)(data, classes, init, standardize, plan)
 
 
 def fit_pairs(
@@ -226,67 +228,51 @@ def fit_pairs(
     targets : (m,) array_like or tuple (s, d), optional
         The squared distances under M that similar pairs should stay below and
         dissimilar ones above. By default they lie either side of the pairs' mean
-        distance, and wild cells such as -9999 are passed over. A standardized M0 is
-        scaled to suit targets that you give; any other is used as it is.
+        distance, and wild differences, as from a code such as -9999, are bounded. A
+        standardized M0 is scaled to suit targets that you give; any other is used as it is.
     gamma : float, optional
         As in `fit`. By default it grows with the number of pairs for each column, since
         few pairs can all be met by a metric that is wrong on new ones.
+    standardize : bool
+        As in `fit`. A column weighs more if the dissimilar pairs differ in it more than
+        the similar ones.
 
     The rest is as in `fit`.
     """
-    data = _check_rows(X)
-    _check_width(data.shape[1])
+    data = _check_table(X)
     rows = _check_indices(pairs, "pairs", 2, len(data))
     similar = _check_similar(labels, "labels", len(rows))
     b = None if targets is None else _check_targets(targets, similar)
     if gamma is None:
-        gamma = min(_GIVEN_GAMMA * (len(rows) / data.shape[1]) ** _GIVEN_POWER, _MOST_GIVEN_GAMMA)
-    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
-    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
-    frame, problem = _given_problem(data, rows, similar, b, init, standardize, method, plan)
-    U, w = _start(problem, _lowered(plan, problem.Z), plan.rng)
-    return frame.result(*_minimize(problem, U, w, _Monitor(plan, frame.metric)))
+        gamma = min(_GIVEN_GAMMA * (len(rows) / data.shape[1]) ** _GAMMA_POWER, _MOST_GIVEN_GAMMA)
+    method = solver, loss, regularizer, block_size
+    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
+    frame, problem = _given_problem(data, rows, similar, b, init, standardize, plan)
+    U, w = _start(problem, _lowered(plan, problem.Z))
+    return _minimize(_rounds(problem, U, w), plan, frame.metric)
 
 
 def components(
     M: ArrayLike, n_components: int | None = None, *, X: ArrayLike | None = None
 ) -> _Array:
-    """Factor a metric as ``L.T @ L``, with the most important row of L first.
+    """Factor a metric as ``L.T @ L``, and return L, (k, d), with its most important row first.
 
-    Parameters
-    ----------
-    M : (d, d) array_like
-        Symmetric and positive semidefinite.
-    n_components : int, optional
-        The rows to keep; those beyond the rank of M are zero. By default L has as many
-        rows as M has rank, judged after scaling M to a unit diagonal.
-    X : (n, d) array_like, optional
-        Rank directions by how far X spreads along them under M, which is free of the
-        columns' units and what a plot wants. Without X, M's eigenvalues rank them.
-
-    Returns
-    -------
-    L : (k, d) ndarray
+    k is `n_components`, and rows beyond the rank of M are zero. By default k is that rank,
+    judged after scaling M to a unit diagonal. M's eigenvalues order the rows. With X, how far
+    X spreads along them does, which is free of the columns' units and what a plot wants.
     """
     data = None if X is None else _floats(_check_rows(X))
     C, root = _check_metric(M, "M", None if data is None else data.shape[1])
-    if n_components is not None:
-        _check_count(n_components, "n_components", most=len(C))
-    values, vectors = np.linalg.eigh(C)
-    kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
-    L = (vectors[:, kept] * np.sqrt(values[kept])).T * root  # (rank, d)
-    spread = L.T if data is None else (data - data.mean(axis=0)) @ L.T
-    L = np.linalg.eigh(spread.T @ spread)[1][:, ::-1].T @ L  # a rotation keeps L.T @ L
-    L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
-    if n_components is None:
-        return L
-    return np.vstack([L, np.zeros((n_components, len(C)))])[:n_components]
+    _check_names(M=_names(M), X=_names(X))
+    L = _factor(C, root)
+    L, _ = _leading_first(L, L.T if data is None else (data - data.mean(axis=0)) @ L.T, root)
+    k = len(L) if n_components is None else _check_count(n_components, "n_components", len(C))
+    return np.pad(L[:k], ((0, k - len(L[:k])), (0, 0)))
 
 
 def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     """Map rows to where Euclidean distance is the distance under M: ``X @ components(M).T``."""
-    data = _check_rows(X)
-    return _floats(data) @ _factor(M, data.shape[1]).T
+    return _transform(X, M)
 
 
 # ======== 2. The paper =====================================================================
@@ -388,14 +374,13 @@ def solve(
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
     alike = _check_similar(similar, "similar", m)
-    method = _check_method(solver, loss, regularizer, gamma, tol, block_size)
-    plan = _check_plan(rank, max_iter, n_jobs, random_state, verbose, callback)
+    method = solver, loss, regularizer, block_size
+    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
     b = _check_targets(targets, alike)
-    problem = _Problem(differences, np.where(alike, 1.0, -1.0), b, method)
-    U, w = _start(problem, p, plan.rng)
-    return _largest_first(*_minimize(problem, U, w, _Monitor(plan, _largest_first)))
+    problem = _Problem(differences, np.where(alike, 1.0, -1.0), b, plan.gamma, plan)
+    return _minimize(_rounds(problem, *_start(problem, p)), plan, _largest_first)
 
 
 def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
@@ -429,7 +414,8 @@ class _Problem(NamedTuple):
     Z: _Array  # may be float32, which halves the time and the memory
     s: _Array
     b: _Array
-    method: _Method
+    gamma: float
+    plan: _Plan
     width: float = 0.0
 
     def squares(self, U: _Array) -> _Array:
@@ -440,21 +426,21 @@ class _Problem(NamedTuple):
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
-            value, gradient = self.method.regularizer(w.copy())
+            value, gradient = self.plan.regularizer(w.copy())
         if not np.isfinite(gradient).all():
             value = np.inf
         return float(value), np.asarray(gradient, dtype=float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = np.maximum(self.s * (distances - self.b), 0)
-        if not self.method.hinge:
+        if not self.plan.hinge:
             loss = np.sum(r * r)  # equation (3)
         elif self.width == 0:
             loss = np.sum(r)  # equation (7)
         else:
             inner = np.minimum(r, self.width)
             loss = np.sum(r - inner + inner * inner / (2 * self.width))
-        return self.regularize(w)[0] + self.method.gamma * float(loss)
+        return self.regularize(w)[0] + self.gamma * float(loss)
 
     def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
         """Yield blocks of violated pairs, with the loss's slope and curvature in the distance."""
@@ -462,11 +448,11 @@ class _Problem(NamedTuple):
         pairs = np.flatnonzero(violations > 0)
         for block in _blocks(len(pairs), _PAIR_BLOCK // self.Z.shape[1]):
             r, s = violations[pairs[block]], self.s[pairs[block]]
-            if self.method.hinge:
+            if self.plan.hinge:
                 slope, curvature = np.minimum(r / self.width, 1), (r < self.width) / self.width
             else:
                 slope, curvature = 2 * r, np.full(len(r), 2.0)
-            yield pairs[block], self.method.gamma * s * slope, self.method.gamma * curvature
+            yield pairs[block], self.gamma * s * slope, self.gamma * curvature
 
 
 class _State(NamedTuple):
@@ -478,13 +464,32 @@ class _State(NamedTuple):
     objective: float
 
 
-def _minimize(
-    problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, rounds: int | None = None
-) -> tuple[_Array, _Array]:
-    """Run the chosen solver until it settles, or for at most so many rounds."""
-    solver = _online if problem.method.online else _batch
-    state = solver(problem, U, w, monitor, rounds or monitor.plan.max_iter)
-    return state.U, state.w
+_Rounds = Iterator[tuple[_State, bool]]  # a solver's state after each round, and if it has settled
+
+
+def _rounds(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
+    return (_online if problem.plan.online else _batch)(problem, U, w)
+
+
+def _minimize(rounds: _Rounds, plan: _Plan, result: Callable[[_Array, _Array], Any]) -> Any:
+    """Run a solver until it settles or the caller stops it, and return ``result(U, w)``."""
+    for number, (state, settled) in enumerate(islice(rounds, plan.max_iter), 1):
+        if plan.report(number, partial(result, state.U, state.w), state.objective) or settled:
+            break
+        if number == plan.max_iter and plan.tol is not None:
+            message = f"the objective has not settled in {number} rounds"
+            _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+    if not state.w.any() and result is not _largest_first:
+        message = "the metric is zero, as the regularizer outweighs the pairs"
+        _warn(f"{message}: raise gamma", UserWarning)
+    return result(state.U, state.w)
+
+
+def _has_settled(history: list[float], window: int, tol: float | None) -> bool:
+    """Tell whether `window` rounds have been made, and, if there is a `tol`, gained less."""
+    if len(history) <= window:
+        return False
+    return tol is None or history[-window - 1] - history[-1] <= tol * abs(history[-1])
 
 
 # ---- The algorithm (section 3.3)
@@ -496,8 +501,8 @@ _SLAB_PAIRS = 4096
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
 
-def _online(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, epochs: int) -> _State:
-    """Alternate (4) and (5) over the pairs until the objective settles; return the best state.
+def _online(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
+    """Alternate (4) and (5) over the pairs, and after each epoch yield the best state so far.
 
     The multipliers go stale as U turns, so each epoch ends by solving for w on all pairs,
     which `_solve_w` of part 3 does.
@@ -505,138 +510,142 @@ def _online(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, epochs: 
     state = best = _solve_w(problem, U, w)
     # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
     reach = _squared_norms(problem.Z) * _product(problem.squares(U), state.w**2)
-    tau = 1 / (
-        8 * problem.method.gamma * float(reach.mean()) + 4 * state.w.max() ** 2 + _NEGLIGIBLE
-    )
+    tau = 1 / (8 * problem.gamma * float(reach.mean()) + 4 * state.w.max() ** 2 + _NEGLIGIBLE)
     history = [best.objective]
-    for _ in range(epochs):
-        last = state
-        state = _solve_w(problem, *_epoch(problem, state, tau, monitor.plan))
+    while True:
+        last, state = state, _solve_w(problem, *_epoch(problem, state, tau))
         tau *= _FASTER if state.objective < last.objective else _SLOWER
         if state.objective < best.objective:
             best = state
         history.append(best.objective)
-        if monitor.stops(best, _has_settled(history, _ONLINE_WINDOW, problem.method.tol)):
-            break
-    return best
+        yield best, _has_settled(history, _ONLINE_WINDOW, problem.plan.tol)
 
 
-def _epoch(problem: _Problem, state: _State, tau: float, plan: _Plan) -> tuple[_Array, _Array]:
+def _epoch(problem: _Problem, state: _State, tau: float) -> tuple[_Array, _Array]:
     """Visit every pair once, in random order; return U and w."""
-    (m, d), gamma = problem.Z.shape, problem.method.gamma
-    U, w = np.array(state.U, order="C"), state.w
-    # The KKT conditions of (4) give the multipliers, and w before it is clipped at 0.
-    multipliers = 2 * gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
-    stationary = 1 - _product(problem.squares(U).T, multipliers * problem.s) / 2
-    raw = np.where(w > 0, w, np.minimum(stationary, 0))
-    pairs = np.column_stack([problem.s, problem.b, multipliers])
+    (m, d), plan = problem.Z.shape, problem.plan
+    U, k = np.array(state.U, order="C"), min(int(plan.block_size or d), d)
+    # The KKT conditions of (4) give each pair's lambda, and w before it is clipped at 0.
+    lambdas = 2 * problem.gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
+    stationary = 1 - _product(problem.squares(U).T, lambdas * problem.s) / 2
+    w = np.where(state.w > 0, state.w, np.minimum(stationary, 0))
+    pairs = np.column_stack([problem.s, problem.b, lambdas])
 
-    size = min(problem.method.block_size or d, d)
     steps = _pair_steps
-    if size < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
+    if k < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
         steps = partial(_pair_steps_on_threads, plan.n_jobs)
     order = plan.rng.permutation(m)
     for slab in _blocks(m, min(_SLAB_WORK // U.size, _SLAB_PAIRS)):
         Z = _floats(problem.Z[order[slab]])
         rows = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
-        if size < d:  # a block keeps its H'H, so a fixed partition would stall
+        if k < d:  # a block keeps its P, so a fixed partition would stall
             rows = plan.rng.permuted(rows, axis=1)
-        steps(U, raw, Z, pairs[order[slab]], rows, size, gamma, tau)
-    return _orthonormal(U), np.maximum(raw, 0)
+        steps(U, w, Z, pairs[order[slab]], rows, k, problem.gamma, tau)
+    return _orthonormal(U), np.maximum(w, 0)
 
 
 @_jit
 def _pair_steps(
-    U: _Array,
-    raw: _Array,
-    Z: _Array,
-    pairs: _Array,
-    rows: _Array,
-    size: int,
-    gamma: float,
-    tau: float,
+    U: _Array, w: _Array, Z: _Array, pairs: _Array, rows: _Array, k: int, gamma: float, tau: float
 ) -> None:
-    """Section 3.3, a pair at a time: equation (4), then equation (5)."""
-    v = np.empty(len(U))
+    """Section 3.3, a pair at a time. `pairs` holds each one's s, b and lambda."""
     for n in range(len(Z)):
-        t = tau * _kkt_step(U, raw, Z[n], pairs[n], gamma, v)
-        if t != 0:
-            _rotate(U, Z[n], v, t, rows[n], size)
+        z, pair = Z[n], pairs[n]
+        Uz = _project(U, z)
+        if _kkt_step(w, Uz, pair, gamma) > 0:  # equation (4)
+            g = _pair_gradient(w, Uz, pair)  # of equation (5)
+            for start in range(0, len(U), k):  # with k = d, the one block is all of U
+                _rotate(U, rows[n, start : start + k], z, g, tau)  # equations (6) and (1)
+
+
+@_jit
+def _project(U: _Array, z: _Array) -> _Array:
+    """Return U'z."""
+    Uz = np.zeros(U.shape[1])
+    for i in range(len(z)):
+        for j in range(len(Uz)):
+            Uz[j] += z[i] * U[i, j]
+    return Uz
+
+
+@_jit
+def _kkt_step(w: _Array, Uz: _Array, pair: _Array, gamma: float) -> float:
+    """Equation (4): move one pair's lambda, and with it w and its slack xi; return lambda.
+
+    The KKT conditions are ``xi = b + s lambda / (2 gamma)`` and ``w = w0 - sum(lambda s
+    (U'z)^2) / 2``. Lambda moves until z'Mz meets xi, but stays at least 0. A w below 0 counts as 0.
+    """
+    s, b, lam = pair[0], pair[1], pair[2]
+    distance = stiffness = 0.0
+    for j in range(len(w)):
+        distance += max(w[j], 0.0) * Uz[j] ** 2
+        stiffness += Uz[j] ** 4
+    xi = b + s * lam / (2 * gamma)
+    change = max(2 * s * (distance - xi) / (stiffness + 1 / gamma), -lam)
+    for j in range(len(w)):
+        w[j] -= change * s * Uz[j] ** 2 / 2
+    pair[2] = lam + change
+    return pair[2]
+
+
+@_jit
+def _pair_gradient(w: _Array, Uz: _Array, pair: _Array) -> _Array:
+    """Equation (5) minimises ``lambda s (z'U Diag(w) U'z - xi)`` over U.
+
+    Its gradient is ``G = z g'``, with ``g = 2 lambda s Diag(w) U'z``. Return g.
+    """
+    s, lam, g = pair[0], pair[2], np.empty(len(w))
+    for j in range(len(w)):
+        g[j] = 2 * lam * s * max(w[j], 0.0) * Uz[j]
+    return g
+
+
+@_jit
+def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
+    """Equation (6): step on H, the rows K of U, against the gradient ``G = z g'``.
+
+    (6) writes H as ``V P^1/2 [I R]`` and moves only V, by equation (1). Written for H, that is
+
+        H_new = (I + tau/2 A)^-1 (I - tau/2 A) H,     A = G H' - H G' = z v' - v z',     v = H g,
+
+    with z and G cut to the rows K. So ``H_new = H - tau A W``, where ``(I + tau/2 A) W = H``.
+    """
+    p = len(g)
+    v, zH, vH = np.empty(len(U)), np.zeros(p), np.zeros(p)
+    zz = zv = vv = 0.0
+    for i in K:
+        v[i] = _dot(U[i], g)
+        zz, zv, vv = zz + z[i] * z[i], zv + z[i] * v[i], vv + v[i] * v[i]
+        for j in range(p):
+            zH[j] += z[i] * U[i, j]
+            vH[j] += v[i] * U[i, j]
+    tau /= max(tau * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
+
+    # A W needs only z'W and v'W. Multiplying W's equation by z' and by v' gives a 2 x 2 system.
+    h, zW, vW = tau / 2, np.empty(p), np.empty(p)
+    determinant = 1 + h * h * (zz * vv - zv * zv)
+    for j in range(p):
+        zW[j] = ((1 + h * zv) * zH[j] - h * zz * vH[j]) / determinant
+        vW[j] = ((1 - h * zv) * vH[j] + h * vv * zH[j]) / determinant
+    for i in K:
+        for j in range(p):
+            U[i, j] -= tau * (z[i] * vW[j] - v[i] * zW[j])  # H - tau A W
 
 
 def _pair_steps_on_threads(threads: int, *arguments: Any) -> None:
     """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
-    U, raw, Z, pairs, rows, size, gamma, tau = arguments
-    v = np.empty(len(U))
-    cuts = size * (np.arange(1, threads) * (len(U) // size) // threads)
+    U, w, Z, pairs, rows, k, gamma, tau = arguments
+
+    def rotate(order: _Array, z: _Array, g: _Array, thread: int) -> None:
+        for block in _blocks(len(U), k)[thread::threads]:
+            _rotate(U, order[block], z, g, tau)
+
     with ThreadPoolExecutor(threads) as pool:
-        for n in range(len(Z)):
-            t = tau * _kkt_step(U, raw, Z[n], pairs[n], gamma, v)
-            if t != 0:
-                list(pool.map(partial(_rotate, U, Z[n], v, t, size=size), np.split(rows[n], cuts)))
-
-
-@_jit
-def _kkt_step(U: _Array, raw: _Array, z: _Array, pair: _Array, gamma: float, v: _Array) -> float:
-    """Equation (4): move one pair's multiplier, and with it w and the pair's slack.
-
-    `pair` holds s, b and the multiplier; the slack is ``b + s * multiplier / (2 gamma)``.
-    w is `raw` clipped at 0. Sets v to Mz, and returns the c for which the skew matrix of
-    (5) is ``A = c (z v' - v z')``.
-    """
-    d, p = U.shape
-    s, b, multiplier = pair[0], pair[1], pair[2]
-    y = np.zeros(p)
-    for i in range(d):
-        for j in range(p):
-            y[j] += z[i] * U[i, j]
-    distance = stiffness = 0.0
-    for j in range(p):
-        distance += max(raw[j], 0.0) * y[j] ** 2
-        stiffness += y[j] ** 4
-    excess = s * (distance - b) - multiplier / (2 * gamma)  # beyond the slack
-    change = max(2 * excess / (stiffness + 1 / gamma), -multiplier)
-    pair[2] = multiplier + change
-    for j in range(p):
-        raw[j] -= change * s * y[j] ** 2 / 2
-        y[j] *= max(raw[j], 0.0)
-    if pair[2] > 0:
-        for i in range(d):
-            v[i] = _dot(U[i], y)
-    return 2 * s * pair[2]
-
-
-@_jit
-def _rotate(U: _Array, z: _Array, v: _Array, t: float, rows: _Array, size: int) -> None:
-    """Equations (5) and (6): a Cayley step on each block of `size` of the given rows.
-
-    Equation (6) reaches exactly the points Q H, with H a block's rows and Q orthogonal.
-    Here Q is equation (1) for ``t (z v' - v z')`` cut to the block. That A has
-    ``A^3 = -area^2 A``, so Q is the plane rotation ``I + (t^2 A^2 / 2 - t A) / (1 + t^2
-    area^2 / 4)``. One block of all rows is the plain step.
-    """
-    p = U.shape[1]
-    for start in range(0, len(rows), size):
-        block = rows[start : start + size]
-        Hz, Hv = np.zeros(p), np.zeros(p)
-        zz = vv = zv = 0.0
-        for i in block:
-            zi, vi, row = z[i], v[i], U[i]
-            zz, vv, zv = zz + zi * zi, vv + vi * vi, zv + zi * vi
-            for j in range(p):
-                Hz[j] += zi * row[j]
-                Hv[j] += vi * row[j]
-        step = t / max(abs(t) * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
-        first = step / (1 + step * step * (zz * vv - zv * zv) / 4)
-        second = first * step / 2
-        for j in range(p):
-            a, b = Hz[j], Hv[j]
-            Hz[j] = second * (zv * b - vv * a) - first * b  # what z_i adds to row i
-            Hv[j] = first * a - second * (zz * b - zv * a)  # what v_i adds
-        for i in block:
-            zi, vi, row = z[i], v[i], U[i]
-            for j in range(p):
-                row[j] += zi * Hz[j] + vi * Hv[j]
+        for z, pair, order in zip(Z, pairs, rows, strict=True):
+            Uz = _project(U, z)
+            if _kkt_step(w, Uz, pair, gamma) > 0:
+                g = _pair_gradient(w, Uz, pair)
+                list(pool.map(partial(rotate, order, z, g), range(threads)))
 
 
 # ---- The experiments' pairs (section 4): strategy="random"
@@ -647,25 +656,21 @@ _PAPER_GAMMA = 1000.0
 _PAPER_TOL = 0.01
 
 
-def _fit_random(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
-) -> _Array:
+def _fit_random(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
     """Solve on random pairs, half of each kind, with percentile targets and a random U."""
-    frame = _frame(_z_scale(X), init, standardize)
-    rows = classes.sample(_PAPER_ROWS, plan.rng)
-    E, labels = frame.rows(_centred(X[rows])), classes.labels[rows]
-    space = _Space(E, labels, plan.n_jobs)
-    anchors = plan.rng.choice(_with_partner(labels), _PAPER_PAIRS)
+    frame = _frame(_by_column(_standard_deviation, X), init, standardize)
+    sample = classes.draw(_PAPER_ROWS, plan.rng)
+    E = frame.rows(_centred(X[sample.rows]))
+    i, j, k = _random_triplets(sample, _PAPER_PAIRS, plan.rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
-    partners = np.where(similar, *_random_partners(anchors, space.low, space.high, plan.rng))
+    Z = E[i] - E[np.where(similar, j, k)]
     near, far = _distance_percentiles(E, (1, 99), plan.rng)
     b = np.where(similar, near, far)
-    Z = E[anchors] - E[partners]
     unit = b.mean() or _squared_norms(Z).mean() or 1.0
-    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, method, E.shape[1])
+    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan, E.shape[1])
     p = _lowered(plan, E - E[0])
     U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], p)))[0]
-    return frame.result(*_minimize(problem, U, np.ones(p), _Monitor(plan, frame.metric)))
+    return _minimize(_rounds(problem, U, np.ones(p)), plan, frame.metric)
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -689,35 +694,33 @@ _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when j
 _LEAST_CURVATURE = 1e-9  # as a share of the mean one
 
 
-def _batch(problem: _Problem, U: _Array, w: _Array, monitor: _Monitor, rounds: int) -> _State:
+def _batch(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
     """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
 
     The hinge is solved through ever narrower roundings. A rounded hinge lies below the
     true one, so the gap between the two bounds what further narrowing can gain.
     """
-    true, tol = problem, problem.method.tol
-    if problem.method.hinge:
+    true, tol = problem, problem.plan.tol
+    if problem.plan.hinge:
         size = float(np.mean(problem.b + _product(problem.squares(U), w)))
         problem = problem._replace(width=_FIRST_WIDTH * size + _NEGLIGIBLE)
     state = _solve_w(problem, U, w)
     history, tau = [state.objective], 1.0
-    for _ in range(rounds):
+    while True:
         state, tau = _u_step(problem, _align(problem, state), min(_TAU_GROWTH * tau, 1))
         history.append(state.objective)
         settled = _has_settled(history, _BATCH_WINDOW, tol)
         objective = true.objective(state.distances, state.w)
-        tight = objective - state.objective <= np.clip(_GAP_TOL * tol, *_GAP_RANGE) * abs(objective)
-        result = state._replace(objective=objective)
-        if monitor.stops(result, settled and tight):
-            break
+        gap = objective - state.objective
+        tight = tol is None or gap <= np.clip(_GAP_TOL * tol, *_GAP_RANGE) * abs(objective)
+        yield state._replace(objective=objective), settled and tight
         if settled:
             problem = problem._replace(width=_NARROWING * problem.width)
             state = _solve_w(problem, state.U, state.w)
             history = [state.objective]
-    return result
 
 
-def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array, _Array]:
+def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
     """Start at w = 1, with U along the eigenvectors of the loss's gradient in M.
 
     At low rank they are sought among the differences' leading directions, which keeps
@@ -728,7 +731,7 @@ def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array,
     if k == d:
         Q = np.eye(d)
     else:
-        Q = rng.standard_normal((d, k))
+        Q = problem.plan.rng.standard_normal((d, k))
         for _ in range(2):
             Q = np.linalg.qr(_floats(Z.T @ _product(Z, Q)))[0]
     distances = problem.squares(Q).sum(axis=1) * p / k  # the mean over all rank-p starts
@@ -766,7 +769,8 @@ def _solve_w(problem: _Problem, U: _Array, w: _Array) -> _State:
         return _State(U, w, distances, problem.objective(distances, w))
 
     state = state_at(w)
-    tol = max(_NEWTON_TOL[0] * problem.method.tol, _NEWTON_TOL[1])
+    share, least = _NEWTON_TOL
+    tol = share if problem.plan.tol is None else max(share * problem.plan.tol, least)
     for _ in range(_NEWTON_STEPS):
         gradient, step = _newton_step(problem, squares, state)
         promise = -gradient @ step
@@ -881,74 +885,80 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 # ---- The default pairs: strategy="nearest"
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
-_NEAREST_GAMMA, _NEAREST_POWER = 70_000.0, 1.5  # gamma is this over d to this power
-_NEAREST_TOL = 1.0
+_NEAREST_GAMMA, _GAMMA_POWER = 70_000.0, 1.5  # gamma is this over d to this power
+_SAMPLE_ROWS = 1792  # among which neighbours are sought
+_ANCHORS = 1024  # those of them whose neighbours are sought
 _PICKS = 6  # times that pairs are picked
 _PAIRS = 2  # of each kind for an anchor
 _GAP = 0.6  # targets lie this share below and above an anchor's own scale
 _EVENNESS = 0.7  # see `_nearest_pairs`
 _COLUMN_LIMIT = 0.1  # see `_weigh_columns`
-_LEAST_ROOM = 32  # the least rank at which pairs are picked
+_LEAST_PICKING_RANK = 32
 
 
-def _fit_nearest(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, method: _Method, plan: _Plan
-) -> _Array:
+def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
     """Add near pairs under the current metric, make one round, and again; then solve.
 
     Earlier pairs are kept, so that the rows which one round pushed apart do not return.
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
-    draw = partial(classes.draw, X, plan.rng)
-    frame = _frame(_starting_scale(X, plan.rng), init, standardize)
-    if standardize and init is None:
-        limit = _COLUMN_LIMIT * min(method.gamma, 1)  # as gamma vanishes, labels must not count
-        frame = _Frame(_weigh_columns(draw, frame.scale, limit, plan.n_jobs))
-    frame = frame.within_span(X, plan.rank)
-    rows = frame.rows(_centred(draw().X))
-    p = _lowered(plan, rows - rows[0])
-    monitor = _Monitor(plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
 
+    def draw() -> _Sample:
+        sample = classes.draw(_SAMPLE_ROWS, plan.rng)
+        chosen = _Classes(sample.labels[sample.anchors]).sample(_ANCHORS, plan.rng)
+        return sample._replace(anchors=sample.anchors[chosen])
+
+    scale = _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X)
+    if standardize and init is None:
+        limit = _COLUMN_LIMIT * min(plan.gamma, 1)  # as gamma vanishes, labels must not count
+        scale = _weigh_columns(X, draw, scale, limit, plan.n_jobs)
+    frame = _frame(scale, init, standardize).within_span(X, plan.rank)
+    rows = frame.rows(_centred(X[draw().rows]))
+    p = _lowered(plan, rows - rows[0])
     picks = []
 
     def pick(root: _Array | None) -> _Problem:
-        picks.append(_nearest_pairs(frame, draw(), root, plan.n_jobs))
+        picks.append(_nearest_pairs(X, draw(), frame, root, plan.n_jobs))
         Z, similar, b = map(np.concatenate, zip(*picks, strict=True))
-        return _per_pair(Z, similar, b, method, X.shape[1])
+        return _per_pair(Z, similar, b, plan, X.shape[1])
 
-    problem = pick(None)
-    U, w = _start(problem, min(max(2 * p, _LEAST_ROOM), rows.shape[1]), plan.rng)
-    for _ in range(_PICKS - 1):
-        U, w = _minimize(problem, U, w, monitor, rounds=1)
-        if monitor.has_ended:
-            return frame.result(*_cut(U, w, rows, p))
-        problem = pick(U * np.sqrt(w) if w.any() else None)
-    return frame.result(*_minimize(problem, *_cut(U, w, rows, p), monitor))
+    def rounds() -> _Rounds:
+        problem = pick(None)
+        U, w = _start(problem, min(max(2 * p, _LEAST_PICKING_RANK), rows.shape[1]))
+        for _ in range(_PICKS - 1):
+            state, _ = next(_rounds(problem, U, w))
+            yield state, False
+            U, w = state.U, state.w
+            problem = pick(U * np.sqrt(w) if w.any() else None)
+        yield from _rounds(problem, *_cut(U, w, rows, p))
+
+    return _minimize(rounds(), plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
 
 
 def _nearest_pairs(
-    frame: _Frame, sample: _Sample, root: _Array | None, n_jobs: int
+    X: _Array, sample: _Sample, frame: _Frame, root: _Array | None, n_jobs: int
 ) -> tuple[_Array, _Array, _Array]:
     """Pair anchors with their nearest rows of both kinds; return Z, similar and the targets.
 
     The metric so far is ``root @ root.T``, or M0 if `root` is None. An anchor's scale lies
     midway between its last similar and its first dissimilar partner.
     """
-    rows = _standardized(frame.rows(_centred(sample.X)), np.ones(1))
+    rows = _standardized(frame.rows(_centred(X[sample.rows])), np.ones(1))
     E = rows if root is None else rows @ root
-    anchors, near, D = _near_rows(_Space(E, sample.labels, n_jobs), sample.anchors)
+    anchors, near, D = _near_rows(_Space(E, sample, n_jobs))
+    scale = (D[:, _SIMILAR, :_PAIRS].max(axis=1) + D[:, _DISSIMILAR, 0]) / 2
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
     trusted = D[:, _SIMILAR, 0] <= D[:, _DISSIMILAR].max(axis=1)
     if not trusted.any():
         return np.zeros((1, rows.shape[1]), np.float32), np.ones(1, bool), np.ones(1)
-    anchors, near, D = anchors[trusted], near[trusted, :, :_PAIRS], D[trusted, :, :_PAIRS]
-    scale = (D[:, _SIMILAR].max(axis=1) + D[:, _DISSIMILAR, 0]) / 2
+    trusted &= scale <= _WILD**2 * np.median(scale[trusted])  # or it may hold a code such as -9999
+    anchors, near, scale = anchors[trusted], near[trusted, :, :_PAIRS], scale[trusted]
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
     # loss. Adding the median keeps anchors in crowded places from ruling it instead.
     unit = _EVENNESS * scale + np.median(scale)
     unit *= np.mean(scale / unit)
-    a, kind, nth = np.nonzero(near >= 0)
+    a, kind, nth = np.nonzero(near != anchors[:, None, None])
     Z = (rows[anchors[a]] - rows[near[a, kind, nth]]) / np.sqrt(unit)[a, None]
     similar = kind == _SIMILAR
     return Z.astype(np.float32), similar, np.where(similar, 1 - _GAP, 1 + _GAP) * (scale / unit)[a]
@@ -971,7 +981,7 @@ _CHANCE = 3.0  # standard errors of evidence that are put down to chance
 _EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
 
 
-def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_jobs: int) -> _Array:
+def _weigh_columns(X: _Array, draw: _Draw, scale: _Array, limit: float, n_jobs: int) -> _Array:
     """Give more weight to columns that clearly part the classes, and less to the others.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
@@ -981,32 +991,28 @@ def _weigh_columns(draw: Callable[[], _Sample], scale: _Array, limit: float, n_j
     """
     for _ in range(_COLUMN_TESTS):
         sample = draw()
-        space = _Space(_standardized(sample.X, scale), sample.labels, n_jobs)
-        anchors, near, D = _near_rows(space, sample.anchors)
-        if len(anchors):
-            gain = _share_gains(space.E, anchors, near, D.sum(axis=2))
-            t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
-            evidence = t - t.clip(-_CHANCE, _CHANCE)
-            scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+        space = _Space(_standardized(X[sample.rows], scale), sample, n_jobs)
+        anchors, near, D = _near_rows(space)
+        if not len(anchors):
+            continue
+        own, sums = space.E[anchors], np.zeros((2, len(anchors), len(scale)), space.E.dtype)
+        for kind, nth in np.ndindex(near.shape[1:]):
+            sums[kind] += (own - space.E[near[:, kind, nth]]) ** 2
+        shares = sums / D.sum(axis=2).T[:, :, None]  # (kind, anchor, column)
+        gain = shares[_DISSIMILAR] - shares[_SIMILAR]
+        t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
+        evidence = t - t.clip(-_CHANCE, _CHANCE)
+        scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
     return scale
-
-
-def _share_gains(E: _Array, anchors: _Array, near: _Array, totals: _Array) -> _Array:
-    """For each anchor and column: its share of the dissimilar distances, less the similar."""
-    own, sums = E[anchors], np.zeros((2, len(anchors), E.shape[1]), E.dtype)
-    partners = np.where(near >= 0, near, anchors[:, None, None])  # a missing one adds nothing
-    for kind, nth in np.ndindex(near.shape[1:]):
-        sums[kind] += (own - E[partners[:, kind, nth]]) ** 2
-    shares = sums / totals.T[:, :, None]
-    return shares[_DISSIMILAR] - shares[_SIMILAR]
 
 
 # ---- Given pairs
 
-_GIVEN_GAMMA, _GIVEN_POWER = 0.1, 1.5  # gamma is this times (pairs / columns) to this power,
+_GIVEN_GAMMA = 0.1  # gamma is this times (pairs / columns) to the `_GAMMA_POWER`,
 _MOST_GIVEN_GAMMA = 100.0  # but no more than this
 _GIVEN_TARGETS = (0.4, 1.4)  # as shares of the pairs' mean distance
-_WILD_DIFFERENCE = 20  # times a column's scale; a larger one comes from a code such as -9999
+_WILD_REACH = 1.0  # times a column's scale; a longer code such as -9999 would rule the loss
+_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
 _FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
 
 
@@ -1017,19 +1023,18 @@ def _given_problem(
     b: _Array | None,
     init: Any,
     standardize: bool,
-    method: _Method,
     plan: _Plan,
 ) -> tuple[_Frame, _Problem]:
     """Pose the problem for a caller's pairs, forming their differences a block at a time."""
-    scale = _starting_scale(X, plan.rng)
+    scale = _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X)
+    usual = scale if b is None else np.inf  # a caller's targets are meant
+    if standardize and init is None:
+        scale = _scale_by_pairs(X, pairs, similar, scale, plan)
     frame = _frame(scale, init, standardize).within_span(X, plan.rank)
     blocks = _blocks(len(pairs), _PAIR_BLOCK // X.shape[1])
-    wild = _WILD_DIFFERENCE * scale if b is None else np.inf  # a caller's targets are meant
 
     def differences(block: slice) -> _Array:
-        Z = _floats(X[pairs[block, 0]]) - X[pairs[block, 1]]
-        Z[np.abs(Z) > wild] = 0  # it says nothing, and would rule the loss
-        return frame.rows(Z)
+        return frame.rows(_differences(X, pairs[block], usual))
 
     typical = sum(np.sum(differences(block) ** 2) for block in blocks) / len(pairs) or 1.0
     if b is None:
@@ -1040,12 +1045,37 @@ def _given_problem(
     unit = b.mean() or typical
     dtype = np.float32 if typical < _FLOAT32_RANGE * unit else np.float64
     Z = np.concatenate([(differences(block) / np.sqrt(unit)).astype(dtype) for block in blocks])
-    return frame, _per_pair(Z, similar, b / unit, method, X.shape[1])
+    return frame, _per_pair(Z, similar, b / unit, plan, X.shape[1])
+
+
+def _scale_by_pairs(
+    X: _Array, pairs: _Array, similar: _Array, scale: _Array, plan: _Plan
+) -> _Array:
+    """Weigh each column by how much more the dissimilar pairs differ in it than the similar.
+
+    The regulariser holds w near 1, so the columns must start near their right scale. A kind of
+    which there are no pairs is taken to differ alike in all columns.
+    """
+    kinds = (_some_rows(pairs[kind], _SCALE_ROWS, plan.rng) for kind in (similar, ~similar))
+    squares = [(_differences(X, kind, scale) / scale) ** 2 for kind in kinds]
+    mean = np.vstack(squares).mean() or 1.0
+    p, q = (S.mean(axis=0) if len(S) else mean for S in squares)
+    evidence = np.log((q + _LEAST_DIFFERENCE * mean) / (p + _LEAST_DIFFERENCE * mean))
+    chance = _CHANCE * np.sqrt(sum(2 / len(S) for S in squares if len(S)))  # of such a logarithm
+    evidence -= evidence.clip(-chance, chance)
+    return scale / np.exp(evidence / 2 * min(plan.gamma, 1))  # no gamma, no learning
+
+
+def _differences(X: _Array, pairs: _Array, scale: Any) -> _Array:
+    """Return the pairs' differences. A wild one is shortened, but keeps its direction."""
+    Z = _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
+    reach = np.abs(Z / scale).max(axis=1, keepdims=True)
+    return Z / np.where(reach > _WILD, reach / _WILD_REACH, 1)
 
 
 # ======== 4. Plumbing ======================================================================
 
-# ---- Posing a problem and watching its solver
+# ---- Posing a problem
 
 
 class _Frame(NamedTuple):
@@ -1064,8 +1094,8 @@ class _Frame(NamedTuple):
         if len(X) >= X.shape[1] or self.basis is not None:
             return self
         # A repeated row adds a last direction, in which no two rows differ.
-        span = _span(_standardized(np.vstack([X, X[:1]]), self.scale))
-        return _Frame(self.scale, span, has_rest=rank is None)
+        Z = _standardized(np.vstack([X, X[:1]]), self.scale)
+        return _Frame(self.scale, np.linalg.qr((Z[1:] - Z[0]).T)[0], has_rest=rank is None)
 
     def metric(self, U: _Array, w: _Array) -> _Array:
         """Express U diag(w) U' in the caller's units."""
@@ -1075,29 +1105,20 @@ class _Frame(NamedTuple):
             M += U[-1] ** 2 @ w * (np.eye(len(M)) - self.basis @ self.basis.T)
         return M / np.outer(self.scale, self.scale)
 
-    def result(self, U: _Array, w: _Array) -> _Array:
-        if not w.any():
-            _warn(
-                "the metric is zero, as the regularizer outweighs the pairs: raise gamma",
-                UserWarning,
-            )
-        return self.metric(U, w)
-
 
 def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
     """Choose M0, given the scale that would standardize the columns."""
     if init is None:
         return _Frame(scale if standardize else np.ones(len(scale)))
-    C = _check_init(init, len(scale))
-    scale, unseen = _resumed_scale(_floats(init), scale)
+    C, _ = _check_metric(init, "init", len(scale))
+    scale, unseen = _resumed_scale(init, scale)
     C = np.where(unseen | unseen[:, None], np.diag(C.diagonal()), C)  # new columns start alone
     return _Frame(scale, components(C).T)
 
 
-def _per_pair(Z: _Array, similar: _Array, b: _Array, method: _Method, d: int) -> _Problem:
+def _per_pair(Z: _Array, similar: _Array, b: _Array, plan: _Plan, d: int) -> _Problem:
     """Pose a problem whose gamma does not depend on its size: weigh the loss by d / pairs."""
-    method = method._replace(gamma=method.gamma * d / len(Z))
-    return _Problem(Z, np.where(similar, 1.0, -1.0), b, method)
+    return _Problem(Z, np.where(similar, 1.0, -1.0), b, plan.gamma * d / len(Z), plan)
 
 
 def _lowered(plan: _Plan, Z: _Array) -> int:
@@ -1108,29 +1129,6 @@ def _lowered(plan: _Plan, Z: _Array) -> int:
     sketch = _product(Z, plan.rng.standard_normal((d, min(plan.rank, d))))
     values = np.linalg.svd(sketch, compute_uv=False)
     return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
-
-
-class _Monitor:
-    """Counts and reports a fit's rounds. `export` turns U and w into the caller's result."""
-
-    def __init__(self, plan: _Plan, export: Callable[[_Array, _Array], Any]) -> None:
-        self.plan, self.export = plan, export
-        self.rounds, self.has_ended = 0, False
-
-    def stops(self, state: _State, settled: bool) -> bool:
-        self.rounds += 1
-        asked = self.plan.report(
-            self.rounds, partial(self.export, state.U, state.w), state.objective
-        )
-        self.has_ended = asked or settled or self.rounds == self.plan.max_iter
-        if self.has_ended and not (asked or settled):
-            message = f"the objective has not settled in {self.rounds} rounds"
-            _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
-        return self.has_ended
-
-
-def _has_settled(history: list[float], window: int, tol: float) -> bool:
-    return len(history) > window and history[-window - 1] - history[-1] <= tol * abs(history[-1])
 
 
 def _product(A: _Array, B: _Array) -> _Array:
@@ -1151,71 +1149,69 @@ def _rounding(A: _Array) -> float:
 # ---- The starting scale, the same in both modules
 
 _SCALE_ROWS = 4096  # that the columns' scales are measured on
-_USUAL_SHARE = 0.95  # of a column's values, the nearest to its median, are taken to be sound
-_WILD = 10  # a value this many times as far out as those is left out of the scale
+_SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
+_WILD = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
 _NEGLIGIBLE = 1e-100
 
 
-def _starting_scale(X: Any, rng: np.random.Generator, gently: bool = False) -> _Array:
-    """Return how much two rows typically differ in each column, where they differ at all.
+def _by_column(spread_of: Callable[[_Array, int], _Array], X: _Array, n: int = 0) -> _Array:
+    """Measure the spread of the columns, a few at a time, from their sorted deviations.
 
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones. With `gently`, a
-    column of three or more values leaves its z-score only once one value fills most of it.
+    If there are n rows in all, those that X leaves out hold the median.
     """
-    n = X.shape[0]
-    sample = X if n <= _SCALE_ROWS else X[rng.choice(n, _SCALE_ROWS, replace=False)]
-    scale = _by_column(partial(_typical_difference, gently), sample)
-    unknown = scale == _CONSTANT_SCALE  # in the sample; a rare value may lie outside it
-    if unknown.any():
-        scale[unknown] = _by_column(lambda C: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
-    return scale
-
-
-def _typical_difference(gently: bool, columns: _Array) -> _Array:
-    """Return the root of each column's variance over the chance that two rows differ in it."""
-    n, ordered = columns.shape[1], np.sort(columns)
-    is_new = np.diff(ordered, prepend=-np.inf) > 0
-    smaller = np.maximum.accumulate(is_new * np.arange(n), axis=1)  # rows with a smaller value
-    chance = 2 * smaller.sum(axis=1) / max(n * (n - 1), 1)
-    if gently:
-        graded = is_new.sum(axis=1) > 2
-        chance[graded] = np.minimum(2 * chance[graded], 1)
-
-    deviations = ordered - ordered[:, [n // 2]]
-    sizes = np.sort(np.abs(deviations))
-    suspects = np.ceil((1 - _USUAL_SHARE) * np.count_nonzero(sizes, axis=1)).astype(int)
-    usual = sizes[np.arange(len(sizes)), n - 1 - suspects]
-    sound = np.abs(deviations) <= _WILD * usual[:, None]  # not a code such as -9999
-    return np.sqrt(np.var(deviations, axis=1, where=sound) / (chance + _NEGLIGIBLE))
-
-
-def _z_scale(X: Any) -> _Array:
-    """Return the columns' standard deviations."""
-    return _by_column(lambda columns: np.std(columns - columns[:, :1], axis=1), X)
-
-
-def _by_column(spread_of: Callable[[_Array], _Array], X: Any) -> _Array:
-    """Measure the spread of dense or sparse columns, a few at a time."""
-    transposed = X.T.tocsr() if sparse.issparse(X) else X.T
     scale = np.empty(X.shape[1])
-    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // X.shape[0]):
-        columns = _floats(_dense(transposed[block]))
-        spread = spread_of(columns)
+    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // len(X)):
+        columns = np.sort(_floats(X.T[block]))
+        spread = spread_of(columns - columns[:, [len(X) // 2]], n or len(X))
         varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
+def _starting_scale(sample: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
+    """Return how much two rows of a sample typically differ in each column, if they differ.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones.
+    """
+    scale = by_column(_typical_difference, sample)
+    unknown = scale == _CONSTANT_SCALE  # in the sample; X may hold a rare value
+    scale[unknown] = by_column(lambda C, _: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
+    return scale
+
+
+def _typical_difference(deviations: _Array, n: int) -> _Array:
+    """Return the root of each column's variance over the chance that two rows differ in it."""
+    given, nonzero = deviations.shape[1], np.count_nonzero(deviations, axis=1)
+    is_new = np.diff(deviations, prepend=-np.inf) > 0
+    smaller = np.maximum.accumulate(is_new * np.arange(given), axis=1)  # rows with a smaller value
+    chance = 2 * (smaller.sum(axis=1) + (n - given) * nonzero) / max(n * (n - 1), 1)
+
+    # The first wide jump among the farthest values parts the codes from the rest.
+    sizes = np.sort(np.abs(deviations))
+    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * n), nonzero // 2)
+    farthest = np.arange(given - 1, 0, -1) <= suspects[:, None]
+    jumps = farthest & (sizes[:, 1:] > _WILD * sizes[:, :-1])
+    wild = np.abs(deviations) >= sizes[:, 1:].min(axis=1, where=jumps, initial=np.inf)[:, None]
+    spread = _standard_deviation(deviations * ~wild, n - wild.sum(axis=1))
+    return spread / np.sqrt(chance + _NEGLIGIBLE)
+
+
+def _standard_deviation(deviations: _Array, n: Any) -> _Array:
+    return np.sqrt(_squared_norms(deviations) / n - (deviations.sum(axis=1) / n) ** 2)
+
+
+def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
 
     A column that was constant when `init` was learned joins at an ordinary weight.
     """
-    root = np.sqrt(np.abs(init.diagonal()))
+    root = np.sqrt(np.abs(_floats(np.diagonal(init))))
+    if not root.any():
+        raise ValueError("init is all zero; it must measure some distance")
     weights = root * scale  # free of units
     varying = weights[scale < _CONSTANT_SCALE]
     heaviest = varying.max(initial=0)
@@ -1224,32 +1220,20 @@ def _resumed_scale(init: _Array, scale: _Array) -> tuple[_Array, _Array]:
     return 1 / np.where(unseen, ordinary / scale, root), unseen
 
 
-def _standardized(rows: Any, scale: _Array) -> Any:
+def _standardized(rows: _Array, scale: _Array) -> _Array:
     """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
-    X = _divided(_centred(rows), scale)
+    X = _centred(rows) / scale
     X /= max(X.max(), -X.min()) or 1.0
     return X
 
 
-def _centred(rows: Any) -> Any:
-    """Shift dense rows to near the origin, where distances from a product are accurate.
+def _centred(rows: _Array) -> _Array:
+    """Shift rows to near the origin, where distances from a product are accurate.
 
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay
-    whole. Sparse rows are left where they are.
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
     """
-    if sparse.issparse(rows):
-        return rows
     few = np.sort(rows[:: len(rows) // 16 + 1], axis=0)
     return np.subtract(rows, few[len(few) // 2], dtype=float, order="C")
-
-
-def _divided(rows: Any, scale: _Array) -> Any:
-    return rows @ sparse.diags(1 / scale) if sparse.issparse(rows) else rows / scale
-
-
-def _span(X: _Array) -> _Array:
-    """Return orthonormal columns that span a few wide rows."""
-    return np.linalg.qr((X[1:] - X[0]).T)[0]
 
 
 # ---- Neighbours, the same in both modules
@@ -1261,13 +1245,11 @@ _BLOCK_ENTRIES = 2**20  # of a temporary array
 
 
 class _Space:
-    """Rows E, sorted by class, whose Euclidean distances come a block at a time."""
+    """A sample's rows E, whose Euclidean distances from its anchors come a block at a time."""
 
-    def __init__(self, E: _Array, labels: _Array, n_jobs: int) -> None:
-        self.E, self.n_jobs = E, n_jobs
-        sizes = np.bincount(labels)
-        self.high = np.cumsum(sizes)[labels]  # row i's class is rows low[i]:high[i]
-        self.low = self.high - sizes[labels]
+    def __init__(self, E: _Array, sample: _Sample, n_jobs: int) -> None:
+        self.E, self.sample, self.n_jobs = E, sample, n_jobs
+        self.bounds = _bounds(sample.labels, sample.labels[sample.anchors])  # of their classes
 
     @property
     def rounding(self) -> float:
@@ -1277,129 +1259,99 @@ class _Space:
     def distances(self, rows: _Array) -> _Array:
         return _pairwise(self.E[rows], self.E)
 
-    def scan(self, anchors: _Array, visit: Callable[[slice, _Array, _Array], None]) -> None:
-        """Call ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
+    def scan(self, visit: Callable[[slice, _Array, _Array], Any]) -> list[Any]:
+        """Return ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
 
-        def work(block: slice) -> None:
-            rows = anchors[block]
+        def work(block: slice) -> Any:
+            rows = self.sample.anchors[block]
             D = self.distances(rows)
             D[np.arange(len(rows)), rows] = 0
             underflow = np.finfo(D.dtype).tiny / self.rounding
-            visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
+            return visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
 
-        blocks = _blocks(len(anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
+        blocks = _blocks(len(self.sample.anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
         if self.n_jobs == 1 or len(blocks) == 1:
-            for block in blocks:
-                work(block)
-        else:
-            with ThreadPoolExecutor(self.n_jobs) as pool:
-                list(pool.map(work, blocks))
+            return list(map(work, blocks))
+        with ThreadPoolExecutor(self.n_jobs) as pool:
+            return list(pool.map(work, blocks))
 
-    def neighbours(
-        self, anchors: _Array, k: int, near_copy: float = 0.0
-    ) -> tuple[_Array, _Array, int]:
-        """Find each anchor's k nearest rows of both kinds, passing over its copies.
+    def neighbours(self, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array, int]:
+        """Find each anchor's k nearest rows of both kinds, passing over its group and its copies.
 
-        Returns the rows, (anchors, 2, k) and -1 where there are too few; their distances;
-        and how many dissimilar rows were passed over.
+        Returns the rows, (anchors, 2, k); their distances; and how many dissimilar rows were
+        passed over as copies. Where there are too few, the anchor stands in, at a distance of 0.
         """
-        near = np.full((len(anchors), 2, k), -1)
+        _, _, groups, anchors = self.sample
+        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()  # their classes
+        before[:, 0], after[:, 1] = 0, len(groups)
+        near = np.tile(anchors[:, None], (2, 1, k))
         best = np.full(near.shape, np.inf, self.E.dtype)
-        low, high = self.low[anchors], self.high[anchors]
-        counts = []
 
-        def visit(b: slice, D: _Array, noise: _Array) -> None:
-            counts.append(_find_nearest(D, low[b], high[b], noise, near_copy, near[b], best[b]))
+        def visit(b: slice, D: _Array, noise: _Array) -> int:
+            insert = partial(_insert, D, groups, groups[anchors[b]])
+            others, Q = near[_DISSIMILAR, b], best[_DISSIMILAR, b]
+            copies = insert(before[b], noise, others, Q) + insert(after[b], noise, others, Q)
+            found = np.isfinite(Q)
+            mean_Q = Q.sum(axis=1, where=found) / found.sum(axis=1).clip(1)
+            floor = (noise + near_copy * mean_Q).astype(noise.dtype)
+            insert(self.bounds[b], floor, near[_SIMILAR, b], best[_SIMILAR, b])
+            return copies
 
-        self.scan(anchors, visit)
-        return near, np.where(near >= 0, best, 0).astype(float), sum(counts)
+        copies = sum(self.scan(visit))
+        D = np.where(best < np.inf, best, 0).astype(float)
+        return near.swapaxes(0, 1).copy(), D.swapaxes(0, 1).copy(), copies
 
 
 @_jit
-def _find_nearest(
-    D: _Array,
-    low: _Array,
-    high: _Array,
-    noise: _Array,
-    near_copy: float,
-    near: _Array,
-    best: _Array,
+def _insert(
+    D: _Array, groups: _Array, own: _Array, spans: _Array, floor: _Array, near: _Array, best: _Array
 ) -> int:
-    """Fill `near` and `best` for a block of anchors, and count the dissimilar copies."""
+    """Keep each anchor's least distances to a span of rows in `best`, ascending.
+
+    Rows of its `own` group are passed over, and so are copies, below `floor`. Counts the copies.
+    """
     copies = 0
     for a in range(len(D)):
-        others, Q, floor = near[a, _DISSIMILAR], best[a, _DISSIMILAR], np.float64(noise[a])
-        for start, stop in ((0, low[a]), (high[a], D.shape[1])):
-            copies += _insert(D[a, start:stop], start, floor, others, Q)
-        floor += near_copy * _mean(Q, _count_found(others))
-        _insert(D[a, low[a] : high[a]], low[a], floor, near[a, _SIMILAR], best[a, _SIMILAR])
+        first, rows, least = spans[a, 0], near[a], best[a]
+        span, worst = D[a, first : spans[a, 1]], least[-1]
+        for j in range(len(span)):
+            if span[j] < worst and groups[first + j] != own[a]:
+                if span[j] <= floor[a]:
+                    copies += 1
+                    continue
+                row, distance = first + j, span[j]
+                for at in range(len(least)):  # each place keeps the nearer, and hands on the other
+                    nearer = distance < least[at]
+                    rows[at], row = (row, rows[at]) if nearer else (rows[at], row)
+                    least[at], distance = min(distance, least[at]), max(distance, least[at])
+                worst = least[-1]
     return copies
 
 
-@_jit
-def _insert(D: _Array, first_row: int, floor: float, rows: _Array, best: _Array) -> int:
-    """Keep the least distances above `floor` in `best`, ascending; count those below it."""
-    copies, worst = 0, best[-1]
-    for j in range(len(D)):
-        if D[j] >= worst:
-            continue
-        if D[j] <= floor:
-            copies += 1
-            continue
-        at = len(best) - 1
-        while at > 0 and best[at - 1] > D[j]:
-            rows[at], best[at] = rows[at - 1], best[at - 1]
-            at -= 1
-        rows[at], best[at] = first_row + j, D[j]
-        worst = best[-1]
-    return copies
-
-
-@_jit
-def _count_found(rows: _Array) -> int:
-    count = 0
-    for row in rows:
-        count += row >= 0
-    return count
-
-
-@_jit
-def _mean(values: _Array, count: int) -> float:
-    total = 0.0
-    for at in range(count):
-        total += values[at]
-    return total / count if count else 0.0
-
-
-def _near_rows(space: _Space, anchors: _Array) -> tuple[_Array, _Array, _Array]:
+def _near_rows(space: _Space) -> tuple[_Array, _Array, _Array]:
     """Return the anchors that have neighbours of both kinds, those rows, and their distances.
 
     The search runs in float32, and `space.E` stays so, unless that takes many different rows
     for copies, as it does in clusters far from the origin.
     """
-    exact = space.E
+    exact, anchors = space.E, space.sample.anchors
     for dtype in (np.float32, np.float64):
         space.E = exact.astype(dtype, copy=False)
-        near, D, copies = space.neighbours(anchors, _NEIGHBOURS, _NEAR_COPY)
+        near, D, copies = space.neighbours(_NEIGHBOURS, _NEAR_COPY)
         if copies <= len(anchors):
             break
-    usable = (near[:, :, 0] >= 0).all(axis=1)
+    usable = D[:, :, 0].all(axis=1)
     return anchors[usable], near[usable], D[usable]
 
 
-def _pairwise(A: Any, B: Any) -> _Array:
-    """Return the squared distances between dense or sparse rows: |a|^2 + |b|^2 - 2 a'b."""
+def _pairwise(A: _Array, B: _Array) -> _Array:
+    """Return the squared distances |a|^2 + |b|^2 - 2 a'b, as one product."""
     aa, bb = _squared_norms(A), _squared_norms(B)
-    if sparse.issparse(A):
-        return aa[:, None] + bb - 2 * (A @ B.T).toarray()
-    # Two more columns put the whole sum into one product.
     left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
     return left @ np.column_stack([B, np.ones_like(bb), bb]).T
 
 
-def _squared_norms(X: Any) -> _Array:
-    if sparse.issparse(X):
-        return np.asarray(X.multiply(X).sum(axis=1)).ravel()
+def _squared_norms(X: _Array) -> _Array:
     return np.einsum("ij,ij->i", X, X)
 
 
@@ -1413,42 +1365,49 @@ def _dot(a: _Array, b: _Array) -> float:
 
 # ---- Sampling, the same in both modules
 
-_CANDIDATES = 1792  # rows of a sample, among which neighbours are sought
-_ANCHORS = 1024  # those of them whose neighbours are sought
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
 _PERCENTILE_ROWS = 1000
 
 
 class _Sample(NamedTuple):
-    """Rows sorted by class, and the anchors among them."""
+    """Some rows of X, sorted by class."""
 
-    X: Any
+    rows: _Array  # their numbers in X
     labels: _Array
-    anchors: _Array
+    groups: _Array  # rows of one group are never each other's neighbours
+    anchors: _Array  # places in `rows`
+
+
+_Draw = Callable[..., _Sample]
 
 
 class _Classes:
     """Rows grouped by class, to be sampled again and again."""
 
-    def __init__(self, labels: _Array) -> None:
-        self.labels = labels
-        narrow = labels.astype(np.min_scalar_type(labels.max(initial=0)))  # sorts by radix
-        self.order = np.argsort(narrow, kind="stable")
+    def __init__(self, labels: _Array, groups: _Array | None = None) -> None:
+        self.labels, self.groups = labels, groups
+        keys = (key for key in (groups, labels) if key is not None)
+        self.order = np.lexsort([k.astype(np.min_scalar_type(k.max(initial=0))) for k in keys])
         sizes = np.bincount(labels)
         self.sizes = sizes[sizes > 0]
+        if groups is not None:  # a cell is one group's rows in one class
+            self.cells = (labels * len(labels) + groups)[self.order]
 
-    def whole(self, X: Any) -> _Sample:
-        """Return every row, and as anchors all that have a classmate."""
-        labels = self.labels[self.order]
-        return _Sample(X[self.order], labels, _with_partner(labels))
-
-    def draw(self, X: Any, rng: np.random.Generator) -> _Sample:
-        """Return a sample whose size does not grow with X."""
-        rows = self.sample(_CANDIDATES, rng)
-        labels = self.labels[rows]
-        able = _with_partner(labels)
-        return _Sample(X[rows], labels, able[_Classes(labels[able]).sample(_ANCHORS, rng)])
+    def draw(self, size: int, rng: np.random.Generator) -> _Sample:
+        """Draw at most about `size` rows. With no groups, each row is its own."""
+        if self.groups is None or len(self.order) <= size:
+            rows = self.sample(size, rng)
+        else:  # every class gets a row from a second group, however small that is
+            rows = self.sample(size * _LEAST_QUOTA // (_LEAST_QUOTA + 1), rng)
+            first = self.labels[rows[::_LEAST_QUOTA]] * len(self.order)  # of its class's cells
+            low, high = np.searchsorted(self.cells, [first, first + len(self.order)])
+            start, stop = _bounds(self.cells, first + self.groups[rows[::_LEAST_QUOTA]]).T
+            beyond = rng.integers(np.maximum((high - low) - (stop - start), 1))
+            rows = np.union1d(rows, self.order[low + (stop + beyond - low) % (high - low)])
+            rows = rows[np.argsort(self.labels[rows], kind="stable")]
+        groups = rows if self.groups is None else self.groups[rows]
+        return _sample_of(rows, self.labels[rows], groups)
 
     def sample(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""
@@ -1470,18 +1429,22 @@ class _Classes:
         return self.order[(np.cumsum(sizes) - sizes)[class_of] + nth]
 
 
-def _with_partner(labels: _Array) -> _Array:
-    """Return the rows that are not alone in their class."""
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
+def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
+    """Take as anchors all the rows that have a classmate."""
+    return _Sample(rows, labels, groups, np.flatnonzero(np.bincount(labels)[labels] > 1))
 
 
-def _random_partners(
-    rows: _Array, low: _Array, high: _Array, rng: np.random.Generator
-) -> tuple[_Array, _Array]:
-    """Draw for each row another of its class, which spans low:high, and one outside it."""
-    start, size = low[rows], (high - low)[rows]
-    similar = start + (rows - start + rng.integers(1, size)) % size
-    return similar, (start + rng.integers(size, len(low))) % len(low)
+def _bounds(ordered: _Array, values: _Array) -> _Array:
+    """Return where each of some whole values starts and stops in a sorted array."""
+    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
+
+
+def _random_triplets(sample: _Sample, N: int, rng: np.random.Generator) -> _Array:
+    """Draw N anchors, each with any other row of its class and any row outside it."""
+    i, n = rng.choice(sample.anchors, N), len(sample.rows)
+    low, high = _bounds(sample.labels, sample.labels[i]).T
+    j = low + (i - low + rng.integers(1, high - low)) % (high - low)
+    return np.column_stack([i, j, (low + rng.integers(high - low, n)) % n])
 
 
 def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
@@ -1492,6 +1455,7 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Gen
 
 # ---- Small helpers, the same in both modules
 
+_TIED = 1e-11  # eigenvalues that differ by less than this share of the largest
 _Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
@@ -1499,19 +1463,57 @@ def _blocks(n: int, size: int) -> list[slice]:
     return [slice(start, start + max(size, 1)) for start in range(0, n, max(size, 1))]
 
 
-def _floats(X: Any) -> Any:
+def _floats(X: Any) -> _Array:
     """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return X if sparse.issparse(X) else np.ascontiguousarray(X, dtype=float)
+    return np.ascontiguousarray(X, dtype=float)
 
 
-def _dense(A: Any) -> _Array:
-    return A.toarray() if sparse.issparse(A) else A
+def _some_rows(X: Any, most: int, rng: np.random.Generator) -> Any:
+    return X if X.shape[0] <= most else X[rng.choice(X.shape[0], most, replace=False)]
 
 
-def _factor(M: Any, d: int) -> _Array:
-    """Return `components` of a metric that must suit d columns."""
-    _check_metric(M, "M", d, definite=False)
-    return components(M)
+def _cholesky(A: _Array) -> _Array:
+    """Return L with ``L @ L.T == A``, or zeros unless A is positive definite."""
+    try:
+        return np.linalg.cholesky(A)
+    except np.linalg.LinAlgError:
+        return np.zeros_like(A)
+
+
+def _factor(C: _Array, root: _Array) -> _Array:
+    """Return some L, (rank, d), with ``L.T @ L`` the metric that `_check_metric` gave."""
+    values, vectors = np.linalg.eigh(C)
+    kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
+    return (vectors[:, kept] * np.sqrt(values[kept])).T * root
+
+
+def _leading_first(L: _Array, spread: _Array, root: _Array) -> tuple[_Array, _Array]:
+    """Turn L's rows to the principal axes of `spread`, with fixed signs; also return its values."""
+    values, vectors = np.linalg.eigh(spread.T @ spread)
+    L = vectors[:, ::-1].T @ L  # a rotation keeps L.T @ L
+    L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
+    return L, values[::-1]
+
+
+def _transform(X: Any, M: Any) -> _Array:
+    """Return ``X @ components(M).T``, from the quicker Cholesky factor where that gives the same.
+
+    It may not where X extends along an axis whose direction or sign only rounding decides.
+    """
+    data = _floats(_check_rows(X))
+    C, root = _check_metric(M, "M", data.shape[1], definite=False)  # either way below tests that
+    _check_names(M=_names(M), X=_names(X))
+    L = _cholesky(C).T
+    if L.diagonal().min() ** 2 > _SLACK:
+        L *= root
+        L, values = _leading_first(L, L.T, root)
+        close = -np.diff(values, prepend=np.inf, append=0) < _TIED * values[0]
+        unitless = L / root
+        two_signs = np.isclose(unitless.max(axis=1), -unitless.min(axis=1), atol=0)
+        E, unsure = data @ L.T, close[1:] | close[:-1] | two_signs
+        if np.abs(E[:, unsure]).max(initial=0) <= _TIED * np.abs(E).max():
+            return E
+    return data @ components(M).T
 
 
 def _reporter(verbose: bool, callback: _Callback) -> _Report:
@@ -1543,8 +1545,13 @@ def _warn(message: str, category: type[Warning]) -> None:
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
+_NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
 _MOST_COLUMNS = 12_000
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_LABEL_SETS = (
+    "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
+    "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
+)
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
@@ -1553,8 +1560,8 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
         raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(). In ldmlt.py, "
-            "fit_compressed takes sparse rows, as do distances and transform(..., reduced=True)"
+            f"{name} is sparse, and must be dense here: pass {name}.toarray(). For wide data, "
+            "ldmlt.py has ldmlt.fit_compressed, then distances or transform(..., reduced=True)"
         )
     dtypes = set(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else set()
     mixed = len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes)  # would give objects
@@ -1562,22 +1569,26 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
         array = value.to_numpy(float, na_value=np.nan) if mixed else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
+    for at, item in enumerate(array[:1].ravel() if array.dtype == object and array.ndim else ()):
+        if isinstance(item, np.ndarray | list | tuple) and np.ndim(item):
+            seen = _cell(name, [0, at][: array.ndim], "a vector", _names(value))
+            raise TypeError(f"{seen}: stack such a column into rows, with np.stack(column)")
     if array.ndim != ndim:
         hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column" * (ndim == 2)
         raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise _not_finite(name, np.argwhere(value.mask)[0], "masked")
+        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
     if array.dtype.kind in "OSTU":
-        array = _unbox(array, name)
+        array = _unbox(array, name, _names(value))
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
-        raise _not_finite(name, place, array[tuple(place)])
+        raise ValueError(_cell(name, place, array[tuple(place)], _names(value)) + _NOT_FINITE)
     return array
 
 
-def _unbox(array: _Array, name: str) -> _Array:
+def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
     """Convert Python objects to floats, or name the cell that is to blame.
 
     One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
@@ -1593,8 +1604,8 @@ def _unbox(array: _Array, name: str) -> _Array:
     if isinstance(_spelling(item), Decimal):
         place, item = next((c for c in suspects if isinstance(_spelling(c[1]), str)), first)
     if _is_missing(item):
-        raise _not_finite(name, place, item)
-    seen = _cell(name, place, f"{item!r} ({type(item).__name__})")
+        raise ValueError(_cell(name, place, item, columns) + _NOT_FINITE)
+    seen = _cell(name, place, f"{item!r} ({type(item).__name__})", columns)
     raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
 
 
@@ -1608,13 +1619,9 @@ def _spelling(item: Any) -> str | Decimal:
         return text
 
 
-def _cell(name: str, place: Any, item: Any) -> str:
-    return f"{name}{np.ravel(place).tolist()} is {item}"
-
-
-def _not_finite(name: str, place: Any, item: Any) -> ValueError:
-    allowed = f"finite (no NaN, no infinity, below {_MOST_VALUE:g})"
-    return ValueError(f"{name} must be {allowed}, but {_cell(name, place, item)}")
+def _cell(name: str, place: Any, item: Any, columns: Sequence[Any] = ()) -> str:
+    index = np.ravel(place).tolist()
+    return f"{name}{index} is {item}" + (f", in column {columns[index[-1]]!r}" if columns else "")
 
 
 def _is_missing(item: Any) -> bool:
@@ -1632,22 +1639,51 @@ def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
     return data
 
 
+def _names(table: Any) -> list[Any]:
+    return list(getattr(table, "column_names", getattr(table, "columns", ())))
+
+
+def _check_names(**tables: list[Any]) -> None:
+    """Refuse tables whose column names differ, since they are read by position.
+
+    Names of another type, such as a DataFrame's default numbers beside text, say nothing.
+    """
+    for (one, first), (other, second) in combinations(tables.items(), 2):
+        for at, (a, b) in enumerate(zip(first, second, strict=False)):
+            if a != b and isinstance(a, str) == isinstance(b, str):
+                raise ValueError(
+                    f"column {at} is {b!r} in {other}, but {a!r} in {one}: "
+                    "give both the same columns in the same order"
+                )
+
+
+def _check_table(X: Any, name: str = "X", least: int = 1) -> _Array:
+    """Return rows that are narrow enough for a dense fit."""
+    data = _check_rows(X, name, least)
+    _check_width(data.shape[1])
+    return data
+
+
 def _check_width(d: int) -> None:
     if d > _MOST_COLUMNS:
         gibibytes = 12 * 8 * d * d / 2**30  # a fit's peak is twelve matrices of float64
         raise ValueError(
             f"a dense fit on {d:,} columns needs about {gibibytes:,.0f} GiB, and the limit is "
-            f"{_MOST_COLUMNS:,} columns: use fit_compressed, which is in ldmlt.py"
+            f"{_MOST_COLUMNS:,} columns: use ldmlt.fit_compressed, in ldmlt.py"
         )
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels, none of them missing."""
-    labels = np.asarray(y)
-    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
-        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
+    labels = np.asarray(y, None if hasattr(y, "__array__") else object)
+    hint = f". {_LABEL_SETS}" * (name == "y")
     if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(f"{name} must be 1-D with length {n}, one a row; got shape {labels.shape}")
+        raise ValueError(f"{name} must be 1-D with length {n}; got shape {labels.shape}{hint}")
+    kinds = set(map(type, labels.flat)) if labels.dtype == object else set()
+    if not all(issubclass(kind, Hashable) for kind in kinds):
+        raise ValueError(f"{name} must hold one label a row, not lists or sets{hint}")
+    if not hasattr(y, "__array__") and kinds.isdisjoint({str, bytes, np.str_, tuple}):
+        labels = np.asarray(y)  # but among strings, a NaN would become "nan"
     labels = labels.ravel()
     missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":
@@ -1676,11 +1712,25 @@ def _check_classes(y: Any, n: int) -> _Array:
         raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
     if len(names) == n or _are_measurements(labels, names):
         raise ValueError(
-            "y must hold classes, but most rows are each their own class, as with an id or a "
-            f"regression target (for fit_regression, in ldmlt.py); it starts {names[:3].tolist()}"
+            f"y must hold classes, but most rows are each their own class ({names[:3].tolist()}, "
+            "...), as with an id or a regression target (use ldmlt.fit_regression, in ldmlt.py)"
         )
     _warn_of_odd_labels(names)
     return labels
+
+
+def _check_groups(groups: Any, labels: _Array, strategy: str) -> _Array | None:
+    """Return group codes, if there are groups."""
+    if groups is None:
+        return None
+    _require(strategy == "nearest", "strategy", "'nearest' if there are groups", strategy)
+    codes, names = _encode(_check_labels(groups, len(labels), "groups"))
+    one_of_class = np.empty(labels.max() + 1, int)
+    one_of_class[labels] = codes
+    if (one_of_class[labels] == codes).all():
+        cause = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
+        raise ValueError(f"{cause}, but a row's similar neighbours must come from other groups")
+    return codes
 
 
 def _are_measurements(labels: _Array, names: _Array) -> bool:
@@ -1691,7 +1741,8 @@ def _are_measurements(labels: _Array, names: _Array) -> bool:
 
 def _warn_of_odd_labels(names: _Array) -> bool:
     """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    doubt, spelled = "", {}
+    doubt = ""
+    spelled: dict[Any, str] = {}
     for name in [] if names.dtype.kind in "biu" else names.tolist():
         spelling, shown = _spelling(name), f"{name!r} ({type(name).__name__})"
         if spelling in spelled:
@@ -1703,7 +1754,7 @@ def _warn_of_odd_labels(names: _Array) -> bool:
     fractional = any(isinstance(s, Decimal) and s != s.to_integral_value() for s in spelled)
     if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
         doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "a regression target is for fit_regression, in ldmlt.py"
+        doubt += "for a regression target use ldmlt.fit_regression, in ldmlt.py"
     if doubt:
         _warn(f"y holds {doubt}", UserWarning)
     return bool(doubt)
@@ -1732,15 +1783,15 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     """
     matrix = _floats(_check_array(M, name, 2))
     d = max(len(matrix), 1) if d is None else d
-    if matrix.shape != (d, d):
-        raise ValueError(f"{name} must have shape {(d, d)}, for {d} columns; got {matrix.shape}")
+    _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
     root = np.sqrt(np.abs(matrix.diagonal()))
     root[root == 0] = 1.0
     C = matrix / root / root[:, None]
     if np.abs(C - C.T).max() > _SLACK:
         i, j = np.argwhere(np.abs(C - C.T) > _SLACK)[0]
         fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif definite and (lowest := np.linalg.eigvalsh(C)[0]) < -_SLACK * np.sqrt(d):
+    elif definite and not _cholesky(C + _SLACK * np.sqrt(d) * np.eye(d)).any():
+        lowest = np.linalg.eigvalsh(C)[0]
         fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
     else:
         return (C + C.T) / 2, root
@@ -1748,59 +1799,51 @@ def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tu
     sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
     real = sizes > _ROUNDING_ROW * sizes.max()
     if sizes[~real].any():
-        return _check_metric(matrix * np.outer(real, real), name, d, definite)
+        return _check_metric(matrix * np.outer(real, real), name, d)
     raise ValueError(f"{name} must be {fault}")
-
-
-def _check_init(init: Any, d: int) -> _Array:
-    """Return a starting metric, scaled to a unit diagonal."""
-    C, _ = _check_metric(init, "init", d)
-    if not C.any():
-        raise ValueError("init is all zero; it must measure some distance")
-    return C
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return a copy of (d, l) orthonormal columns."""
     U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
-    if len(U) != d or not 1 <= U.shape[1] <= d:
-        raise ValueError(f"{name} must have shape ({d}, l) with l from 1 to {d}; got {U.shape}")
+    _require(d == len(U) >= U.shape[1] >= 1, name, f"({d}, l), with l from 1 to {d}", U.shape)
     if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 10 * _SLACK:
         raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
     return U
 
 
+def _require(holds: Any, name: str, allowed: str, value: Any) -> Any:
+    """Return an option's value, or say what it must be."""
+    if not holds:
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
+    return value
+
+
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not low < float(value) < high:
-        allowed = f"a number in the open range ({low}, {high})"
-        raise ValueError(f"{name} must be {allowed}; got {value!r}")
-    return float(value)
+    holds = is_number and low < float(value) < high
+    return float(_require(holds, name, f"a number in the open range ({low}, {high})", value))
+
+
+def _check_optional(value: Any, name: str) -> float | None:
+    return _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= most:
-        allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
-        raise ValueError(f"{name} must be an integer {allowed}; got {value!r}")
-    return int(value)
+    holds = isinstance(value, int | np.integer) and value is not True and 1 <= value <= most
+    allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
+    return int(_require(holds, name, f"an integer {allowed}", value))
 
 
-def _check_choice(value: Any, name: str, allowed: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
-
-
-def _check_optional(value: Any, name: str) -> None:
-    if value is not None and _check_number(value, name) < 0:
-        raise ValueError(f"{name} must be at least 0, or None; got {value!r}")
+def _check_choice(value: Any, name: str, *allowed: str) -> str:
+    holds = isinstance(value, str) and value in allowed
+    return _require(holds, name, f"one of {', '.join(map(repr, allowed))}", value)
 
 
 def _check_jobs(n_jobs: Any) -> int:
     """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
-    if n_jobs is None:
-        return 1
-    if not isinstance(n_jobs, int | np.integer) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be None or an integer other than 0; got {n_jobs!r}")
+    holds = n_jobs is None or (isinstance(n_jobs, int | np.integer) and n_jobs != 0)
+    n_jobs = _require(holds, "n_jobs", "None or an integer other than 0", n_jobs) or 1
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
@@ -1820,54 +1863,45 @@ def _check_seed(random_state: Any) -> np.random.Generator:
 # ---- Input checks of this module alone
 
 
-class _Method(NamedTuple):
-    """The checked choice of problem and solver."""
+class _Plan:
+    """A public function's checked options."""
 
-    online: bool
-    hinge: bool
-    regularizer: _Regularizer
-    gamma: float
-    tol: float
-    block_size: int | None
-
-
-class _Plan(NamedTuple):
-    """The other checked options."""
-
-    rank: int | None
-    max_iter: int
-    n_jobs: int
-    rng: np.random.Generator
-    report: _Report
-
-
-def _check_method(
-    solver: str, loss: str, regularizer: Any, gamma: Any, tol: Any, block_size: Any
-) -> _Method:
-    _check_choice(solver, "solver", ("batch", "online"))
-    _check_choice(loss, "loss", ("squared_hinge", "hinge"))
-    if callable(regularizer):
-        function = _check_regularizer(regularizer)
-    else:
-        _check_choice(regularizer, "regularizer (unless it is a function)", tuple(_REGULARIZERS))
-        function = _REGULARIZERS[regularizer]
-    if solver == "online" and (loss, function) != ("squared_hinge", _frobenius):
-        raise ValueError(
-            "solver='online' has only loss='squared_hinge' with regularizer='frobenius'; "
-            f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
+    def __init__(
+        self,
+        method: tuple[str, str, Any, int | None],
+        gamma: float,
+        rank: int | None,
+        max_iter: int,
+        tol: float | None,
+        n_jobs: int | None,
+        random_state: _Seed,
+        verbose: bool,
+        callback: _Callback,
+    ) -> None:
+        solver, loss, regularizer, block_size = method
+        self.online = _check_choice(solver, "solver", "batch", "online") == "online"
+        self.hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
+        self.regularizer = _check_regularizer(regularizer)
+        if self.online and (self.hinge or self.regularizer is not _frobenius):
+            raise ValueError(
+                "solver='online' has only loss='squared_hinge' with regularizer='frobenius'; "
+                f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
+            )
+        holds = block_size is None or (self.online and _check_count(block_size, "block_size") > 1)
+        self.block_size = _require(
+            holds, "block_size", "2 or more, with solver='online'", block_size
         )
-    if block_size is not None:
-        block_size = _check_count(block_size, "block_size")
-        if solver != "online" or block_size < 2:
-            needs = "solver='online' and 2 or more rows"
-            raise ValueError(f"block_size needs {needs}; got {block_size}")
-    gamma = _check_number(gamma, "gamma", 0)
-    _check_optional(tol, "tol")
-    return _Method(solver == "online", loss == "hinge", function, gamma, tol, block_size)
+        self.gamma, self.tol = _check_number(gamma, "gamma", 0), _check_optional(tol, "tol")
+        self.rank = None if rank is None else _check_count(rank, "rank")
+        self.max_iter, self.n_jobs = _check_count(max_iter, "max_iter"), _check_jobs(n_jobs)
+        self.rng, self.report = _check_seed(random_state), _reporter(verbose, callback)
 
 
-def _check_regularizer(function: Callable[..., Any]) -> _Regularizer:
-    """Wrap a caller's regulariser so that a wrong kind of answer gets a clear error."""
+def _check_regularizer(function: Any) -> _Regularizer:
+    """Look a regulariser up, or wrap a caller's so that a wrong answer gets a clear error."""
+    if not callable(function):
+        name = "regularizer (unless it is a function)"
+        return _REGULARIZERS[_check_choice(function, name, *_REGULARIZERS)]
 
     def checked(w: _Array) -> tuple[float, _Array]:
         at_start, answer = (w == 1).all(), function(w)
@@ -1880,21 +1914,6 @@ def _check_regularizer(function: Callable[..., Any]) -> _Regularizer:
         return answer[0], answer[1]
 
     return checked
-
-
-def _check_plan(
-    rank: int | None,
-    max_iter: int,
-    n_jobs: int | None,
-    random_state: _Seed,
-    verbose: bool,
-    callback: _Callback,
-) -> _Plan:
-    if rank is not None:
-        rank = _check_count(rank, "rank")
-    max_iter = _check_count(max_iter, "max_iter")
-    rng, report = _check_seed(random_state), _reporter(verbose, callback)
-    return _Plan(rank, max_iter, _check_jobs(n_jobs), rng, report)
 
 
 def _check_similar(labels: Any, name: str, m: int) -> _Array:
@@ -1912,7 +1931,7 @@ def _check_targets(targets: Any, similar: _Array) -> _Array:
     """Return one target for each pair."""
     b = _floats(_check_array(targets, "targets", 1))
     if len(b) == 2 and (isinstance(targets, tuple) or len(similar) != 2):
-        b = np.where(similar, *b)
+        b = np.where(similar, b[0], b[1])
     if len(b) != len(similar):
         raise ValueError(f"targets must be (s, d) or have length {len(similar)}; got {len(b)}")
     for row in np.flatnonzero(b < 0)[:1]:

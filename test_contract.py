@@ -1,7 +1,10 @@
 """What both modules promise alike about their input, their options and their results."""
 
 import inspect
+import re
+import warnings
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from scipy import sparse
 
 import ldmlt
 import smml
-from conftest import hidden_classes, nearest_rows, nn_error, peak_bytes, random_metric
+from conftest import hidden_classes, nearest_rows, nn_error, orthonormal, peak_bytes, random_metric
 
 
 def judgements(y, m=1500):
@@ -225,6 +228,8 @@ from_labels = each("fit", [ldmlt.fit, smml.fit])
 
 def starting_metric(fit, X, y):
     """Fit with learning all but switched off."""
+    if fit in (ldmlt.fit, ldmlt.fit_regression, from_triplets):
+        return fit(X, y, strength=0)
     return np.asarray(fit(X, y, **{"gamma" if fit in (smml.fit, from_pairs) else "alpha": 1e-9}))
 
 
@@ -235,10 +240,7 @@ def test_the_start_is_z_scores_but_gives_all_binary_columns_one_scale(fit, n, rn
     X = np.c_[rng.normal(size=(n, 2)) * [1, 50], rows < n // 2, rows % 25 == 3, rows == 7]
     weights = starting_metric(fit, X, y).diagonal()
     expected = np.r_[1 / X[:, :2].var(axis=0), 2, 2, 2]
-    if fit is from_stream and n > 400:  # it sees only samples, and these lack the lone 1
-        weights, expected = weights[:4], expected[:4]
-    sampled = n > 400 or fit is from_stream
-    assert_allclose(weights / weights[2], expected / 2, rtol=0.1 if sampled else 0.01)
+    assert_allclose(weights / weights[2], expected / 2, rtol=0.1 if n > 400 else 0.01)
 
 
 @friendly
@@ -246,6 +248,40 @@ def test_a_few_cells_of_a_missing_value_code_do_little_harm(fit, rng):
     X, y = hidden_classes(n=600)
     coded = np.where(rng.random(X.shape) < 0.01, -9999, X)
     assert nn_error(X, y, fit(coded, y)) < 0.7 * nn_error(X, y)
+
+
+@friendly
+def test_codes_do_not_set_the_scale_of_a_mostly_zero_column(fit, rng):
+    X, y = rng.normal(size=(1000, 3)), np.arange(1000) % 2
+    X[:, 1:] = np.arange(1000)[:, None] < 30
+    X[100:105, 1], X[200:230, 0] = -9999, 999
+    weights = starting_metric(fit, X, y).diagonal()
+    assert_allclose(weights / weights[2], [0.5, 1, 1], rtol=0.25)
+
+
+@from_labels
+def test_with_a_code_in_every_column_a_fit_is_no_worse_than_z_scores(fit, rng):
+    y = np.arange(1600) % 10
+    X = rng.normal(size=(1600, 16)) + 1.2 * rng.normal(size=(10, 16))[y]
+    X[rng.random(X.shape) < 0.03] = -9999
+    M, X, y = fit(X[:800], y[:800]), X[800:], y[800:]
+    assert nn_error(X, y, M) < nn_error(X / X.std(axis=0), y) + 0.01
+
+
+@from_labels
+def test_a_category_that_means_nothing_gets_little_weight(fit, rng):
+    X = np.c_[rng.normal(size=(600, 5)), np.eye(10)[rng.integers(10, size=600)]]
+    shares = fit(X, X[:, 0] + 0.5 * rng.normal(size=600) > 0).diagonal() * X.var(axis=0)
+    assert shares[5:].sum() < 0.4 * shares.sum()
+
+
+@both
+def test_weighing_raises_the_telling_columns_and_lowers_the_misleading(module, rng):
+    y = np.arange(600) % 4
+    X = np.c_[y + 0.3 * rng.normal(size=600), rng.normal(size=(600, 3))]
+    draw = partial(module._Classes(y).draw, 600, rng)
+    scale = module._weigh_columns(X, draw, X.std(axis=0), 0.3, 1) / X.std(axis=0)
+    assert scale[0] < 0.7 and scale[1:].min() > 1.2
 
 
 @labelled
@@ -322,6 +358,77 @@ def test_a_target_with_repeated_fractions_gets_one_warning(fit, dtype):
     assert len(caught) == 1
 
 
+# ---- Several rows a subject
+
+grouped = each("fit", [ldmlt.fit, ldmlt.fit_regression, ldmlt.fit_compressed, smml.fit])
+
+
+def tracks(people, frames, rng):
+    """Two cameras see each person. A camera moves a whole track, mostly in 4 of 16 directions."""
+    camera = np.repeat([3, 0.2], [4, 12]) * rng.normal(size=(people, 2, 1, 16))
+    X = (
+        rng.normal(size=(people, 1, 1, 16))
+        + camera
+        + 0.3 * rng.normal(size=(people, 2, frames, 16))
+    )
+    return X.reshape(-1, 16) @ orthonormal(16, 16, np.random.default_rng(5))
+
+
+@each("fit", [ldmlt.fit, ldmlt.fit_compressed, smml.fit])
+@pytest.mark.parametrize(("people", "frames"), [(80, 12), (600, 12)])
+def test_groups_teach_what_changes_between_tracks(fit, people, frames, rng):
+    X, new = tracks(people, frames, rng), tracks(200, 1, rng)
+    track, who = np.arange(len(X)) // frames, np.arange(400) // 2
+    M = works(fit, X, track // 2, groups=track)
+    assert nn_error(new, who, M) < 0.15
+    assert people > 80 or nn_error(new, who, fit(X, track // 2)) > 0.5
+
+
+@each("fit", [ldmlt.fit, smml.fit])
+def test_sampling_keeps_partners_from_a_tiny_second_group(fit, rng):
+    X, y = hidden_classes(n=60_000)
+    groups = (np.arange(60_000) < 30) * 1
+    assert nn_error(X[:600], y[:600], fit(X, y, groups=groups)) < 0.5 * nn_error(X[:600], y[:600])
+
+
+@grouped
+def test_any_names_and_any_number_of_groups_work(fit):
+    X, y = hidden_classes()
+    for count in (2, 3, 300):
+        groups = np.arange(300) * count // 300
+        M = works(fit, X, y, groups=groups)
+        assert nn_error(X, y, M) < nn_error(X, y, fit(X, y)) + 0.03
+        assert_array_equal(np.asarray(fit(X, y, groups=[f"s{9 - g}" for g in groups])), M)
+
+
+def test_the_checks_folds_keep_groups_whole(capsys, rng):
+    """Labels are random by subject, so only a leak could predict them."""
+    subject = np.arange(400) // 5
+    X = 3 * rng.normal(size=(80, 6))[subject] + rng.normal(size=(400, 6))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        ldmlt.fit(X, subject % 4, groups=subject, verbose=True)
+    assert float(re.search(r"loss ([\d.]+)", capsys.readouterr().err)[1]) > 0.45
+
+
+@grouped
+def test_bad_groups(fit):
+    X, y = hidden_classes(n=30)
+    cases = [
+        (np.zeros(30), "only one group"),
+        (np.arange(29), r"groups.*length 30"),
+        (["a", "b", None] * 10, r"groups\[2\] is None"),
+    ]
+    for groups, message in cases + [(y, "no class lies in two")] * (
+        fit is not ldmlt.fit_regression
+    ):
+        with pytest.raises(ValueError, match=message):
+            fit(X, y, groups=groups)
+    if fit is not ldmlt.fit_regression:
+        with pytest.raises(ValueError, match="'nearest' if there are groups"):
+            fit(X, y, groups=np.arange(30), strategy="random")
+
+
 # ---- Options
 
 
@@ -349,7 +456,8 @@ def test_verbose_and_callback(fit, capsys):
     early = fit(X, y, verbose=True, callback=lambda progress: progress.iteration == 2)
     assert_array_equal(np.asarray(early), np.asarray(seen[1].metric))
     out, err = capsys.readouterr()
-    assert out == "" and len(err.splitlines()) == 2
+    checked = fit in (ldmlt.fit, ldmlt.fit_regression, from_triplets)
+    assert out == "" and len(err.splitlines()) == 2 + checked
 
 
 @each("fit", [ldmlt.fit, smml.fit, from_triplets, from_pairs, from_stream])
@@ -405,6 +513,59 @@ def test_components_with_x_spread_it_most_in_any_units(module, rng):
     units = np.geomspace(1e8, 1e-8, 6)
     L = module.components(M / np.outer(units, units), 2, X=X * units)
     assert_allclose(X * units @ L.T, plot)
+
+
+def released_transform(X, M):
+    """The coordinates that releases have given, and that users have stored."""
+    root = np.sqrt(M.diagonal())
+    C = M / root / root[:, None]
+    values, vectors = np.linalg.eigh((C + C.T) / 2)
+    L = (vectors * np.sqrt(values)).T * root
+    L = np.linalg.eigh(L @ L.T)[1][:, ::-1].T @ L
+    return X @ L.T * np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])
+
+
+@both
+@pytest.mark.parametrize("kind", ["plain", "units", "tied values", "tied signs"])
+def test_transform_keeps_its_coordinates(module, kind, rng):
+    for _ in range(20):
+        X, M = rng.normal(size=(9, 6)), random_metric(6, rng, 0.1, 9)
+        if kind == "units":
+            units = np.geomspace(1e-6, 1e6, 6)
+            X, M = X * units, M / np.outer(units, units)
+        elif kind == "tied values":
+            M = np.eye(6) + np.outer(X[0], X[0])
+        elif kind == "tied signs":  # as the two columns of a yes-or-no category give
+            swap = np.ix_([1, 0, 2, 3, 4, 5], [1, 0, 2, 3, 4, 5])
+            M = M + M[swap]
+        assert_allclose(module.transform(X, M), released_transform(X, M), atol=1e-9)
+
+
+@both
+def test_transform_makes_one_eigendecomposition(module, monkeypatch, rng):
+    calls, eigh = [], np.linalg.eigh
+    monkeypatch.setattr(np.linalg, "eigh", lambda A: calls.append(A) or eigh(A))
+    monkeypatch.delattr(np.linalg, "eigvalsh")
+    module.transform(rng.normal(size=(9, 6)), random_metric(6, rng, 0.1, 9))
+    assert len(calls) == 1
+
+
+def test_a_metric_with_names_refuses_other_columns(rng):
+    pd = pytest.importorskip("pandas")
+    table = pd.DataFrame(rng.normal(size=(9, 3)), columns=["age", "pay", "visits"])
+    M = random_metric(3, rng, 0.1, 9)
+    named = pd.DataFrame(M, table.columns, table.columns)
+    for call in (
+        ldmlt.transform,
+        smml.transform,
+        lambda X, M: ldmlt.components(M, X=X),
+        lambda X, M: ldmlt.distances(X, np.eye(3), M),
+        lambda X, M: ldmlt.distances(np.eye(3), X, M),
+    ):
+        for rows, metric in ((table, named), (table.to_numpy(), named), (table, pd.DataFrame(M))):
+            assert_array_equal(call(rows, metric), call(table.to_numpy(), M))
+        with pytest.raises(ValueError, match="'visits' in [XY], but 'age' in M"):
+            call(table.iloc[:, ::-1], named)
 
 
 # ---- Input that is refused
@@ -463,6 +624,19 @@ def test_bad_rows(name):
             TAKE_X[name](sparse.csr_matrix(X0))
 
 
+@pytest.mark.parametrize("name", TAKE_X)
+def test_a_tables_bad_cell_is_named_by_its_column(name):
+    pd = pytest.importorskip("pandas")
+    for value, dtype in ((np.nan, float), (None, object), ("n/a", object)):
+        table = pd.DataFrame(spoiled(X0, (7, 1), value, dtype), columns=["age", "pay", "visits"])
+        with pytest.raises((ValueError, TypeError), match=r"\[7, 1\].*column 'pay'"):
+            TAKE_X[name](table)
+    table = pd.DataFrame({"age": X0[:, 0], "embedding": list(X0)})
+    for vectors in (table, table["embedding"], table["embedding"].map(list)):
+        with pytest.raises(TypeError, match="np.stack"):
+            TAKE_X[name](vectors)
+
+
 @each("fit", [*LABELLED[:3], ldmlt.disorder, ldmlt.select_triplets])
 def test_bad_labels(fit, rng):
     for y, message in (
@@ -473,7 +647,7 @@ def test_bad_labels(fit, rng):
         (np.arange(30), "own class"),
         (spoiled(rng.normal(size=30), [0, 1], 0.5), "fit_regression"),
         (Y0[:29], r"30.*\(29,\)"),
-        (np.eye(3)[Y0], r"1-D.*\(30, 3\)"),
+        (2 * np.eye(3)[Y0], r"\(30, 3\).*ldmlt.fit.*0 and 1"),
         (None, "1-D"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -576,11 +750,11 @@ FRIENDLY_KEYWORDS = "standardize random_state verbose callback"
 SMML_KEYWORDS = "rank solver loss regularizer gamma max_iter tol block_size n_jobs"
 CYCLE_KEYWORDS = f"strategy alpha max_iter tol init n_jobs {FRIENDLY_KEYWORDS}"
 RELEASED = {  # the arguments that go by position, then the keywords; "!" marks a required one
-    ldmlt.fit: ("X! y!", CYCLE_KEYWORDS),
-    ldmlt.fit_regression: ("X! y!", CYCLE_KEYWORDS.removeprefix("strategy")),
+    ldmlt.fit: ("X! y!", f"groups strength {CYCLE_KEYWORDS}"),
+    ldmlt.fit_regression: ("X! y!", "groups strength" + CYCLE_KEYWORDS.removeprefix("strategy")),
     ldmlt.distances: ("X! Y! M!", ""),
-    ldmlt.fit_triplets: ("X! triplets!", f"alpha max_iter init {FRIENDLY_KEYWORDS}"),
-    ldmlt.fit_compressed: ("X! y!", f"rank basis {CYCLE_KEYWORDS}"),
+    ldmlt.fit_triplets: ("X! triplets!", f"strength alpha max_iter init {FRIENDLY_KEYWORDS}"),
+    ldmlt.fit_compressed: ("X! y!", f"groups rank basis {CYCLE_KEYWORDS}"),
     ldmlt.fit_stream: ("chunks!", f"basis alpha init n_jobs {FRIENDLY_KEYWORDS}"),
     ldmlt.components: ("M! n_components", "X"),
     ldmlt.transform: ("X! M!", "reduced"),
@@ -590,7 +764,7 @@ RELEASED = {  # the arguments that go by position, then the keywords; "!" marks 
     ldmlt.select_triplets: ("X! y! M", "n_triplets strategy n_jobs random_state"),
     ldmlt.incremental_svd: ("chunks! rank!", ""),
     ldmlt.CompressedMetric: ("U! F! scale!", ""),
-    smml.fit: ("X! y!", f"strategy init {SMML_KEYWORDS} {FRIENDLY_KEYWORDS}"),
+    smml.fit: ("X! y!", f"groups strategy init {SMML_KEYWORDS} {FRIENDLY_KEYWORDS}"),
     smml.fit_pairs: ("X! pairs! labels!", f"targets init {SMML_KEYWORDS} {FRIENDLY_KEYWORDS}"),
     smml.solve: (
         "Z! similar! targets!",

@@ -1,10 +1,13 @@
 """ldmlt.py against its paper: each kernel has a naive twin written from the equations."""
 
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from scipy.linalg import eigh, null_space
+from scipy.linalg import expm, fractional_matrix_power, null_space, sqrtm
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, pdist
 
@@ -94,13 +97,16 @@ def test_theorem_1_survives_rounding(kind, d, alpha, rng):
         assert_array_equal(M, M.T)
 
 
-def test_the_fit_functions_take_the_limit_of_a_small_start(rng):
-    X, triplet = rng.normal(size=(3, 5)), [[0, 1, 2]]
-    X[1] = X[0] + 0.95 * (X[2] - X[0])[::-1]  # p is a little shorter than q
-    M = ldmlt.fit_triplets(X, triplet, alpha=0.3, max_iter=1, standardize=False)
-    small = ldmlt.update(1e-9 * np.eye(5), X, triplet, rho=1, alpha=0.3)
+def test_algorithm_3_takes_the_limit_of_a_small_start(rng):
+    X, y = rng.normal(size=(12, 5)) + np.arange(12)[:, None] % 2, np.arange(12) % 2
+    M = ldmlt.fit(X, y, strategy="random", alpha=0.1, max_iter=1, standardize=False)
+    generator = np.random.default_rng(0)
+    generator.permutation(12)  # the fit draws rows for its percentiles first
+    triplets = ldmlt.select_triplets(X, y, strategy="random", random_state=generator)
+    rho = np.ptp(np.percentile(pdist(X, "sqeuclidean"), [10, 90]))
+    small = ldmlt.update(1e-9 * np.eye(5), X, triplets, rho=1e-9 * rho, alpha=0.1)
     assert_allclose(M, small / small.diagonal().mean(), atol=1e-6)
-    assert np.abs(M - np.eye(5)).max() > 0.02
+    assert np.abs(M - np.eye(5)).max() > 0.1
 
 
 # ---- Algorithm 2
@@ -187,6 +193,15 @@ def test_sparse_rows_are_rescaled_only_if_asked(options):
     assert_array_equal(ldmlt.fit_compressed(sparse.csr_matrix(X), y, **options).scale, 1)
     for rows, asked in ((X, {}), (sparse.csr_matrix(X), {"standardize": True})):
         assert_allclose(ldmlt.fit_compressed(rows, y, **options, **asked).scale, X.std(axis=0))
+
+
+@pytest.mark.parametrize("options", [{}, dict(ldmlt.PAPER)])
+def test_sparse_columns_of_any_fill_get_the_scale_of_dense_ones(options, rng):
+    X = rng.normal(size=(300, 40)) * (rng.random((300, 40)) < np.geomspace(0.002, 1, 40))
+    X[:, ::3] = X[:, ::3] != 0
+    X[:2, 20:] = -9999
+    fit = partial(ldmlt.fit_compressed, y=np.arange(300) % 2, rank=2, standardize=True, **options)
+    assert_allclose(fit(sparse.csr_array(X)).scale, fit(X).scale)
 
 
 def test_sparse_columns_may_be_constant_or_far_from_zero():
@@ -413,11 +428,13 @@ def test_only_static_triplets_are_picked_once(strategy):
 @pytest.mark.parametrize(
     "learn",
     [
-        ldmlt.fit,
+        partial(ldmlt.fit, strength=1),
         ldmlt.fit_compressed,
         lambda X, y, **options: ldmlt.fit(X, y, **ldmlt.PAPER, **options),
         lambda X, y, **options: ldmlt.fit_stream([(X, y)], **options),
-        lambda X, y, **options: ldmlt.fit_triplets(X, ldmlt.select_triplets(X, y), **options),
+        lambda X, y, **options: ldmlt.fit_triplets(
+            X, ldmlt.select_triplets(X, y), strength=1, **options
+        ),
     ],
     ids=["fit", "fit_compressed", "PAPER", "fit_stream", "fit_triplets"],
 )
@@ -456,6 +473,7 @@ def test_memory_does_not_grow_with_n():
     assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes / 2
 
 
+@pytest.mark.filterwarnings("ignore:learning did not help")
 def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
     X, truth = rng.normal(size=(300, 8)), random_metric(8, rng, 0, 1)
     D = naive_distances(X, np.linalg.matrix_power(truth, 8))
@@ -476,10 +494,11 @@ def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
 # ---- The block step
 
 
-def naive_block(E, y):
+def naive_block(E, y, groups=None):
     """Each row's near rows of both kinds, and its scale, as docs/ldmlt.md defines them."""
     for i, D in enumerate(naive_distances(E)):
         order = np.argsort(D)
+        order = order if groups is None else order[groups[order] != groups[i]]
         others = order[y[order] != y[i]][: ldmlt._NEIGHBOURS]
         no_copy = D[order] > ldmlt._NEAR_COPY * D[others].mean()
         own = order[(y[order] == y[i]) & no_copy][: ldmlt._NEIGHBOURS]
@@ -496,82 +515,113 @@ def anchor_scale(P, Q):
     return max(min(P.mean(), Q.mean()), ldmlt._LEAST_SCALE * Q.mean())
 
 
-def naive_block_step(M, X, block, alpha):
-    """Equation (6) with a sum over every triplet, in the coordinates of X."""
-    d, G, active = len(M), 0, 0
+def naive_scatters(E, block):
+    """Sp and Sq, summed one triplet at a time."""
+    Sp = Sq = 0
     for i, own, others in block:
-        ps, qs = X[i] - X[own], X[i] - X[others]
-        P, Q = np.sum(ps @ M * ps, axis=1), np.sum(qs @ M * qs, axis=1)
+        ps, qs = E[i] - E[own], E[i] - E[others]
+        P, Q = np.sum(ps**2, axis=1), np.sum(qs**2, axis=1)
         scale = anchor_scale(P, Q)
         a, b = soft_margin(P, Q, scale)
         right = a.sum() / (a.sum() + b.sum())
-        g = right * (1 - right) / (right + ldmlt._DOUBT)
+        slope = right * (1 - right) / (right + ldmlt._DOUBT)
         for p, share_p in zip(ps, a / a.sum(), strict=True):
-            G += ldmlt._PULL * right * share_p * np.outer(p, p) / scale
             for q, share_q in zip(qs, b / b.sum(), strict=True):
-                G += g * share_p * share_q * (np.outer(p, p) - np.outer(q, q)) / scale
-                active += g * share_p * share_q * (q @ M @ q) / scale
-    inverse = np.linalg.inv(M)
-    G += ldmlt._RESTRAINT[0] * active * np.eye(d) / np.trace(M)
-    G -= np.trace(G @ M) / d * inverse
-    eta = ldmlt._FULL_STEP * d / (active + ldmlt._FULL_STEP * d)
-    values, V = eigh(eta * G, inverse)  # V'M^-1 V = I
-    return V / (1 + values.clip(-alpha, alpha / (1 - alpha))) @ V.T
+                Sp += (slope + ldmlt._PULL * right) * share_p * share_q * np.outer(p, p) / scale
+                Sq += slope * share_p * share_q * np.outer(q, q) / scale
+    return Sp, Sq
+
+
+def naive_block_step(M, X, block, alpha, evidence=1):
+    """The step of docs/ldmlt.md, with explicit roots and a true exponential."""
+    root = sqrtm(M)
+    Sp, Sq = evidence * np.array(naive_scatters(X @ root, block))
+    Sp *= np.trace(Sq) / np.trace(Sp)
+    floor = ldmlt._FLOOR + ldmlt._FLOOR_SHARE * np.trace(Sq) / len(M)
+    S = (Sp + Sq) / 2 + floor * np.eye(len(M))
+    R = np.linalg.inv(sqrtm(S))
+    step = expm(-2 * alpha * R @ (Sp - Sq) @ R)
+    return root @ step @ root * np.trace(S) / np.trace(step @ S)
+
+
+def shape_of(M):
+    return M / np.trace(M)
+
+
+@pytest.fixture
+def true_exponential(monkeypatch):
+    monkeypatch.setattr(ldmlt, "_PARTS", 2**20)
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.9])
-@pytest.mark.parametrize(("n", "d"), [(50, 1), (50, 5), (14, 3)])
-def test_a_cycle_is_equation_6_summed_over_the_near_triplets(n, d, alpha, rng):
+@pytest.mark.parametrize(("n", "d"), [(50, 2), (50, 5), (14, 3)])
+def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
+    n, d, alpha, true_exponential, rng
+):
     y = np.arange(n) % 3
-    X, start = rng.normal(size=(n, d)) + y[:, None] * rng.normal(size=d), np.eye(d)
+    X = rng.normal(size=(n, d)) + y[:, None] * rng.normal(size=d)
     X[3] = X[0] + 0.001  # a near copy
-    start += 0.3 * (1 - np.eye(d))
-    block, M = list(naive_block(embedded(X, start), y)), start
-    block = [(i, own, others) for i, own, others in block if len(own)]
-    for _ in range(ldmlt._STEPS):
-        M = naive_block_step(M, X, block, alpha)
-    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=1)
-    # The inverse is a mean in which the start counts as one anchor, which leaves two unknowns.
-    M, start, got = np.linalg.inv([M, start, got])
-    both = np.column_stack([M.ravel(), start.ravel()])
-    shares = np.linalg.lstsq(both, got.ravel(), rcond=None)[0]
-    assert_allclose(both @ shares, got.ravel(), atol=1e-4)
-    assert d == 1 or 0 < shares[1] < 0.15
+    M = start = np.eye(d) + 0.3 * (1 - np.eye(d))
+    inverses = 0
+    for _ in range(3):
+        block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
+        for _ in range(ldmlt._STEPS):
+            M = naive_block_step(M, X, block, alpha)
+        inverses += np.linalg.inv(M)
+    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=3, strength=1)
+    assert_allclose(shape_of(got), shape_of(np.linalg.inv(inverses)), atol=2e-4)
+    assert np.abs(shape_of(got) - shape_of(start)).max() > 0.005
 
 
-def test_the_kernels_give_the_gradient_of_the_soft_loss(rng):
-    y = np.arange(40) % 3
-    E = rng.normal(size=(40, 4)) + y[:, None]
-    block = list(naive_block(E, y))
-    near, anchors = np.array([[own, others] for _, own, others in block]), np.arange(40)
-    D = ldmlt._lengths(E, anchors, near, np.zeros(near.shape))
-    weights, H = np.zeros(D.shape), np.zeros(E.shape)
-    ldmlt._weigh_triplets(D, near, weights)
-    ldmlt._add_differences(E, anchors, near, weights, H)
-    G = E.T @ H
+def test_given_triplets_take_the_same_step(true_exponential, rng):
+    X, y = hidden_classes(n=60)
+    triplets, M = class_triplets(y, 80, rng), np.eye(8)
+    for _ in range(3):
+        block = [(i, [j], [k]) for i, j, k in triplets]
+        M = naive_block_step(M, X, block, 0.3, evidence=1 / ldmlt._NEIGHBOURS)
+    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, strength=1, standardize=False)
+    assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
-    def loss(M):
-        """An anchor's scale, and the weight of its pull, stay as they are at M = I."""
-        total, now = 0, naive_distances(E, M)
-        for i, own, others in block:
-            scale = anchor_scale(*D[i])
-            a, b = (votes.sum() for votes in soft_margin(now[i, own], now[i, others], scale))
-            first_a, first_b = (votes.sum() for votes in soft_margin(*D[i], scale))
+
+def test_a_step_in_a_few_parts_is_near_the_exponential(monkeypatch):
+    X, y = hidden_classes()
+    M = ldmlt.fit(X, y, max_iter=1, strength=1)
+    monkeypatch.setattr(ldmlt, "_PARTS", 2**20)
+    assert_near(M, ldmlt.fit(X, y, max_iter=1, strength=1), 0.05)
+
+
+def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
+    D = rng.uniform(1, 3, size=(20, 2, 5))
+    weights, _ = ldmlt._weigh_triplets(D)
+
+    def loss(moved):
+        """An anchor's scale, and the weight of its pull, stay as they are at D."""
+        total = 0
+        for first, now in zip(D, moved, strict=True):
+            a, b = (votes.sum() for votes in soft_margin(*now, anchor_scale(*first)))
+            first_a, first_b = (votes.sum() for votes in soft_margin(*first, anchor_scale(*first)))
             pull = ldmlt._PULL * first_a / (first_a + first_b)
             total -= np.log(a / (a + b) + ldmlt._DOUBT) + pull * np.log(a)
         return ldmlt._SOFTNESS * total
 
-    for _ in range(3):
-        move = 1e-6 * random_metric(4, rng, -1, 1)
-        change = (loss(np.eye(4) + move) - loss(np.eye(4) - move)) / 2
-        assert np.sum(G * move) == pytest.approx(change, rel=1e-5)
+    move = 1e-6 * rng.normal(size=D.shape)
+    change = (loss(D + move) - loss(D - move)) / 2
+    assert np.sum(weights * move * [[1], [-1]]) == pytest.approx(change, rel=1e-5)
 
 
-def test_updates_counts_the_triplets_that_miss_their_margin():
+def test_each_cycle_draws_a_new_sample():
+    X, y = hidden_classes(n=20_000)
+    seen = []
+    ldmlt.fit(X, y, alpha=1e-9, standardize=False, callback=seen.append)  # M stays as it is
+    assert np.std([progress.updates for progress in seen]) > 50
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(60) // 15], ids=["plain", "groups"])
+def test_updates_counts_the_triplets_that_miss_their_margin(groups):
     X, y = hidden_classes(n=60)
     seen, D, missed = [], naive_distances(X), 0
-    ldmlt.fit(X, y, standardize=False, callback=seen.append)
-    for i, own, others in naive_block(X, y):
+    ldmlt.fit(X, y, groups=groups, standardize=False, strength=1, callback=seen.append)
+    for i, own, others in naive_block(X, y, groups):
         rho = ldmlt._MARGIN * anchor_scale(D[i, own], D[i, others])
         missed += np.count_nonzero(D[i, others][:, None] - D[i, own] < rho)
     assert seen[0].updates == missed > seen[-1].updates
@@ -586,12 +636,188 @@ def test_with_fewer_rows_than_columns_only_their_span_is_learned(rng):
     assert nn_error(X, y, M) < nn_error(X, y) / 2
 
 
-def test_long_training_on_wrong_labels_does_little_harm(rng):
-    y = np.arange(2300) % 10
-    X = rng.normal(size=(2300, 16)) + rng.normal(size=(10, 16))[y]
-    spoiled = np.where(rng.random(300) < 0.25, rng.integers(10, size=300), y[:300])
-    M = ldmlt.fit(X[:300], spoiled, max_iter=100)
-    assert nn_error(X[300:], y[300:], M) < nn_error(X[300:], y[300:]) + 0.04
+def wrong_labels(n, rng, share=0.25):
+    """Ten round classes, which no metric can improve: n spoiled rows, and 2,000 clean ones."""
+    y = np.arange(n + 2000) % 10
+    X = rng.normal(size=(len(y), 16)) + rng.normal(size=(10, 16))[y]
+    spoiled = np.where(rng.random(n) < share, rng.integers(10, size=n), y[:n])
+    return X[:n], spoiled, partial(nn_error, X[n:], y[n:])
+
+
+def test_long_training_moves_no_farther_than_the_usual_cycles(rng):
+    X, y, error = wrong_labels(300, rng)
+    usual, long = (ldmlt.fit(X, y, max_iter=cycles, strength=1) for cycles in (5, 100))
+    assert np.linalg.cond(long) < 1.5 * np.linalg.cond(usual)
+    assert error(long) < error() + 0.04
+
+
+# ---- The check, and strength
+
+
+@pytest.mark.parametrize("options", [{}, {"standardize": False}, ldmlt.PAPER, "init", "wide"])
+def test_strength_is_a_power_relative_to_the_start(options, rng):
+    X, y = hidden_classes(*((30, 50) if options == "wide" else (200, 8)))
+    X *= np.linspace(1, 3, X.shape[1])
+    start = np.diag(1 / X.var(axis=0))
+    if options == "init":
+        options = {"init": (start := random_metric(8, rng, 0.5, 2))}
+    elif options in ("wide", {"standardize": False}):
+        options, start = {"standardize": False}, np.eye(X.shape[1])
+    root = sqrtm(start)
+    learned = np.linalg.solve(root, np.linalg.solve(root, ldmlt.fit(X, y, strength=1, **options)).T)
+    for t in (0, 0.4, 2):
+        expected = root @ fractional_matrix_power(learned, t).real @ root
+        got = ldmlt.fit(X, y, strength=t, **options)
+        assert_allclose(shape_of(got), shape_of(expected), atol=1e-8)
+
+
+def test_on_wide_rows_strength_covers_the_columns_weights_too(rng):
+    y = np.arange(80) % 2
+    X = rng.normal(size=(80, 120)) + 3 * y[:, None] * (np.arange(120) < 3)
+    none, half, full = (ldmlt.fit(X, y, strength=t) * X.var(axis=0) for t in (0, 0.5, 1))
+    assert_allclose(none, np.eye(120), atol=1e-9)
+    assert 1.5 < half[0, 0] < full[0, 0] / 1.5
+
+
+@pytest.mark.parametrize("fit", ["fit", "fit_regression", "fit_triplets"])
+def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys, rng):
+    X, y = hidden_classes()
+    learn = partial(getattr(ldmlt, fit), X, class_triplets(y, 500, rng) if "trip" in fit else y)
+    assert_allclose(shape_of(learn(strength=0)), shape_of(np.diag(1 / X.var(axis=0))), atol=1e-3)
+    learn(strength=0.5, verbose=True)
+    assert "held-out" not in capsys.readouterr().err
+    learn(verbose=True)
+    losses = re.search(r"loss ([\d.]+), and ([\d.]+) with no learning", capsys.readouterr().err)
+    assert float(losses[1]) < float(losses[2])
+    for bad in (-0.1, np.nan, "1"):
+        with pytest.raises(ValueError, match="strength"):
+            learn(strength=bad)
+
+
+@pytest.mark.filterwarnings("ignore:learning did not help")
+def test_the_checked_fit_is_the_fit_at_the_strength_that_it_names(capsys, rng):
+    strengths = set()
+    for X, y, *_ in (hidden_classes(), *(wrong_labels(150, rng) for _ in range(3))):
+        M = ldmlt.fit(X, y, verbose=True)
+        strengths.add(
+            strength := float(re.search(r"strength ([\d.]+)", capsys.readouterr().err)[1])
+        )
+        assert_array_equal(M, ldmlt.fit(X, y, strength=strength))
+    assert min(strengths) < 1 <= max(strengths)
+
+
+@pytest.mark.filterwarnings("ignore:learning did not help")
+def test_the_check_spares_wrong_labels_most_of_the_harm(rng):
+    errors = []
+    for _ in range(4):
+        X, y, error = wrong_labels(150, rng)
+        errors.append([error(ldmlt.fit(X, y, strength=t)) for t in (0, None, 1)])
+    none, checked, full = np.mean(errors, axis=0)
+    assert checked - none < 0.5 * (full - none)
+
+
+def test_when_learning_does_not_help_the_start_comes_back_with_one_warning(rng):
+    X, y = hidden_classes()
+    best, seen = ldmlt.fit(X, y, strength=2), []
+    with pytest.warns(UserWarning, match="did not help") as caught:
+        M = ldmlt.fit(X, y, init=best, callback=seen.append)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_allclose(shape_of(M), shape_of(best), atol=1e-7)
+    assert_array_equal(seen[-1].metric, M)
+
+
+@pytest.mark.filterwarnings("ignore:learning did not help")
+def test_chained_warm_starts_do_not_drift(rng):
+    X, y, error = wrong_labels(200, rng)
+    M = first = ldmlt.fit(X, y)
+    for seed in range(1, 12):
+        M = ldmlt.fit(X, y, init=M, random_state=seed)
+    assert error(M) < error(first) + 0.01
+
+
+def test_data_too_small_to_fold_skip_the_check(capsys, rng):
+    X = rng.normal(size=(200, 4))
+    for y in (np.arange(4) % 2, np.arange(200) // 2, np.r_[np.arange(100) // 2, 50:150]):
+        M = ldmlt.fit(X[: len(y)], y, verbose=True)
+        assert_array_equal(M, ldmlt.fit(X[: len(y)], y, strength=1))
+    triplets = rng.integers(200, size=(8, 3))
+    M = ldmlt.fit_triplets(X, triplets, verbose=True)
+    assert_array_equal(M, ldmlt.fit_triplets(X, triplets, strength=1))
+    assert "held-out" not in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:learning did not help")
+def test_look_alike_negatives_do_no_harm_where_the_start_is_right(rng):
+    """Queries are noisy copies of their documents; each pair also comes the other way round."""
+    documents = rng.normal(size=(1300, 40)) + 2 * rng.normal(size=(20, 40))[np.arange(1300) % 20]
+    queries = documents + rng.normal(size=documents.shape)
+    X, rows = np.r_[queries[:300], documents[:300]], np.arange(600)
+    D = cdist(X, X) + 1e9 * (rows[:, None] % 300 == rows % 300)
+    triplets = np.c_[np.tile(rows, 3), np.tile((rows + 300) % 600, 3), D.argsort()[:, :3].T.ravel()]
+
+    def missed(**options):
+        M = ldmlt.fit_triplets(X, triplets, standardize=False, **options)
+        found = ldmlt.distances(queries[300:], documents[300:], M).argmin(axis=1)
+        return np.mean(found != np.arange(1000))
+
+    assert missed() < missed(strength=0) + 0.3 * (missed(strength=1) - missed(strength=0))
+
+
+# ---- Label sets
+
+
+def tagged(n, labels, rng, share=0.3):
+    """Each label moves a row in the first 4 columns; the other 12 are noise, mixed into all."""
+    Y = rng.random((n, labels)) < share
+    X = rng.normal(size=(n, 16)) * np.repeat([0.2, 2], [4, 12])
+    X[:, :4] += Y @ rng.normal(size=(labels, 4))
+    return X @ orthonormal(16, 16, rng), Y
+
+
+def labels_shared(X, Y, M=None):
+    return np.sum(Y & Y[nearest_rows(X, M)]) / Y.sum()
+
+
+@pytest.mark.parametrize("fit", [ldmlt.fit, ldmlt.fit_compressed])
+@pytest.mark.parametrize(("n", "labels", "share"), [(600, 6, 0.3), (3000, 300, 0.004)])
+def test_rows_that_share_labels_come_out_near(fit, n, labels, share, rng):
+    X, Y = tagged(n, labels, rng, share)
+    assert not Y.any(axis=1).all()  # some rows have no label
+    M = fit(X, np.c_[Y, np.ones(n), np.zeros(n)])
+    assert labels_shared(X, Y, M) > 1.5 * labels_shared(X, Y)
+
+
+def test_label_sets_may_come_in_any_container(rng):
+    pd = pytest.importorskip("pandas")
+    X, Y = tagged(200, 8, rng)
+    M, table = ldmlt.fit(X, Y), pd.DataFrame(Y)
+    for same in (1.0 * Y, Y.tolist(), table, table.astype({0: int}), sparse.coo_matrix(Y)):
+        assert_array_equal(ldmlt.fit(X, same), M)
+
+
+def test_one_hot_labels_and_a_single_column_are_classes():
+    X, y = hidden_classes()
+    M = ldmlt.fit(X, y, strength=1)
+    for same in (np.eye(3)[y], y[:, None], sparse.csr_array(y[:, None])):
+        assert_array_equal(ldmlt.fit(X, same, strength=1), M)
+
+
+def test_bad_label_sets(rng):
+    X, Y = tagged(30, 3, rng)
+    for y, message in (
+        (2 * Y - 1, "0 and 1"),
+        (Y * 0.5, "0 and 1"),
+        (Y[1:], "30 rows"),
+        (np.where(Y, np.nan, 0), "is nan"),
+        (np.ones((30, 3)), "but not all"),
+        ([["rock"], ["pop", "jazz"]] * 15, "MultiLabelBinarizer"),
+        ([["rock", "pop"], ["pop", "jazz"]] * 15, "MultiLabelBinarizer"),
+        ([{"rock"}, {"pop", "jazz"}] * 15, "MultiLabelBinarizer"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ldmlt.fit(X, y)
+    with pytest.raises(ValueError, match="'nearest' for label sets"):
+        ldmlt.fit(X, Y, **ldmlt.PAPER)
 
 
 # ---- Regression
@@ -621,6 +847,22 @@ def test_fit_regression_brings_near_targets_together(seen):
     X, target = hidden_target()
     M = ldmlt.fit_regression(X, seen(target))
     assert neighbours_gap(X, target, M) < 0.6 * neighbours_gap(X, target)
+
+
+def test_regression_cuts_the_target_at_new_places_each_cycle():
+    X, target = hidden_target()
+    seen = []
+    ldmlt.fit_regression(X, target, alpha=1e-9, strength=1, callback=seen.append)  # M stays put
+    assert np.std([progress.updates for progress in seen]) > 100
+
+
+def test_regression_takes_its_neighbours_from_other_groups(rng):
+    """Within a subject the first column orders the target; only the second does across them."""
+    subject, target = np.arange(1200) // 40, rng.normal(size=1200)
+    X = np.c_[target + 5 * rng.normal(size=30)[subject], target + 0.5 * rng.normal(size=1200)]
+    X = np.c_[X, 5 * rng.normal(size=(30, 4))[subject]]
+    apart, mixed = (ldmlt.fit_regression(X, target, groups=g).diagonal() for g in (subject, None))
+    assert apart[1] > 3 * apart[0] and mixed[1] < mixed[0]
 
 
 def test_only_the_order_of_the_target_counts():
@@ -664,6 +906,28 @@ def test_distances_are_accurate_far_from_the_origin_and_in_any_units(rng):
     assert D.min() >= 0
 
 
+@pytest.mark.parametrize("kind", ["dense", "compressed", "sparse"])
+def test_distances_of_a_table_to_itself_suit_tools_that_take_them_precomputed(kind, rng):
+    X = rng.normal(size=(1100, 9)) + 3  # more than one block
+    X[7] = X[1000]
+    metric = ldmlt.CompressedMetric(orthonormal(9, 3, rng), np.diag([0.1, 2, 5]), np.full(9, 2.0))
+    rows = sparse.csr_array(X) if kind == "sparse" else X
+    D = ldmlt.distances(rows, rows.copy(), np.asarray(metric) if kind == "dense" else metric)
+    assert_array_equal(D, D.T)
+    assert not D.diagonal().any() and D[7, 1000] == 0
+    assert_allclose(D, cdist(*[embedded(X, metric)] * 2, "sqeuclidean"), atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["dense", "compressed", "sparse"])
+def test_distances_are_accurate_where_most_rows_hold_a_huge_code(kind, rng):
+    X = rng.normal(size=(200, 4))
+    X[:120, 2] = 999_999_999
+    metric = ldmlt.CompressedMetric(orthonormal(4, 2, rng), np.diag([0.5, 3]), np.arange(1.0, 5))
+    rows = sparse.csr_array(X) if kind == "sparse" else X
+    D = ldmlt.distances(rows[100:], rows, np.asarray(metric) if kind == "dense" else metric)
+    assert_allclose(D, naive_distances(X, np.asarray(metric))[100:], rtol=1e-9)
+
+
 def test_distances_keep_sparse_rows_sparse(rng):
     n, d = 500, 50_000
     X = sparse.csr_matrix((np.ones(n * 20), rng.integers(d, size=n * 20), np.arange(n + 1) * 20))
@@ -693,6 +957,22 @@ def test_a_stream_learns_in_any_order_and_chunk_size(size, by_class):
     M = ldmlt.fit_stream(chunked(X[order], y[order].astype(str), size))
     X, y = X[:600], y[:600]
     assert nn_error(X, y, M) < nn_error(X / X.std(axis=0), y) / 2
+
+
+def test_a_streams_scale_comes_from_all_of_it(rng):
+    X, y = rng.normal(size=(20_000, 4)), np.arange(20_000) % 2
+    X[:15_000, 1] *= 5
+    X[19_000:19_300, 2] = -9999
+    X[:, 3] = np.arange(20_000) == 7
+    weights = ldmlt.fit_stream(chunked(X, y, 1000), alpha=1e-9).diagonal()
+    assert_allclose(weights / weights[0], [1, 1 / X[:, 1].var(), 1, 2], rtol=0.15)
+
+
+def test_a_long_stream_lets_no_rare_flag_take_all_the_weight(rng):
+    flags, numbers = rng.random((40_000, 10)) < 0.001, rng.normal(size=(40_000, 2))
+    y = (numbers[:, 0] > 0) ^ flags.any(axis=1)
+    weights = ldmlt.fit_stream(chunked(np.c_[numbers, flags], y, 1000)).diagonal()
+    assert weights[2:].min() > 1e-3 * weights.max() and weights[0] > 1e-4 * weights.max()
 
 
 def test_a_stream_may_reuse_its_buffer():

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import null_space, sqrtm
 from scipy.optimize import minimize
-from scipy.spatial.distance import pdist
+from scipy.spatial.distance import cdist, pdist
 
 import smml
 from conftest import hidden_classes, nn_error, orthonormal, peak_bytes, random_metric
@@ -60,8 +60,8 @@ def slsqp_optimum(Z, similar, b, gamma, loss, regularizer):
 
 def problem(loss="squared_hinge", regularizer="frobenius", d=6):
     Z, similar, b = constraints(d=d)
-    method = smml._check_method("batch", loss, regularizer, 2.0, 0, None)
-    return smml._Problem(Z, np.where(similar, 1.0, -1.0), b, method, 0.2 * (loss == "hinge"))
+    plan = smml._Plan(("batch", loss, regularizer, None), 2.0, None, 1, 0, 1, 0, False, None)
+    return smml._Problem(Z, np.where(similar, 1.0, -1.0), b, 2.0, plan, 0.2 * (loss == "hinge"))
 
 
 # ---- Equations (1), (4), (5) and (6)
@@ -90,9 +90,9 @@ def test_cayley_stays_on_the_manifold_under_a_huge_gradient(kind, d, p, rng):
 
 @pytest.mark.parametrize(("s", "b", "violated"), [(1, 0.5, True), (-1, 30, True), (1, 30, False)])
 def test_the_kkt_step_solves_equation_4(s, b, violated, rng):
-    U, z, w, v = orthonormal(6, 4, rng), np.ones(6), np.ones(4), np.zeros(6)
+    U, z, w = orthonormal(6, 4, rng), np.ones(6), np.ones(4)
     pair, a = np.array([s, b, 0.0]), (z @ U) ** 2
-    smml._kkt_step(U, w, z, pair, 0.2, v)
+    smml._kkt_step(w, z @ U, pair, 0.2)
     best = minimize(
         lambda x: np.sum((x[:4] - 1) ** 2) + 0.2 * (x[4] - b) ** 2,
         np.ones(5),
@@ -116,7 +116,7 @@ def test_a_pair_step_is_a_cayley_step_on_equation_5(rng):
 def test_a_block_step_is_equation_6(p, k, rng):
     U, z, w = orthonormal(8, p, rng), rng.normal(size=8), rng.uniform(1, 2, p)
     G, rows = np.outer(z, z @ U * w), rng.permutation(8)
-    expected = U.copy()
+    expected, g = U.copy(), z @ U * w
     for K in np.split(rows, range(k, 8, k)):
         H = U[K]
         independent = H[:, : min(H.shape)]
@@ -124,14 +124,14 @@ def test_a_block_step_is_equation_6(p, k, rng):
         R = np.linalg.pinv(independent) @ H[:, min(H.shape) :]
         V, rest = independent @ np.linalg.inv(root), np.hstack([root, root @ R])
         expected[K] = naive_cayley(V, G[K] @ rest.T, 0.05) @ rest
-    smml._rotate(U, z, U @ (z @ U * w), 0.05, rows, k)
+        smml._rotate(U, K, z, g, 0.05)
     assert_allclose(U, expected, atol=1e-10)
 
 
 def test_a_huge_pair_step_turns_u_by_less_than_60_degrees(rng):
     U, (z, v) = orthonormal(6, 6, rng), rng.normal(size=(2, 6))
     V = U.copy()
-    smml._rotate(V, z, v, 1e9, np.arange(6), 6)
+    smml._rotate(V, np.arange(6), z, v, 1e9)
     assert 0.1 < np.linalg.norm(V - U, 2) < 1  # the chord; a free Cayley step would near 2
     assert_allclose(V.T @ V, np.eye(6), atol=1e-12)
 
@@ -316,6 +316,52 @@ def test_fit_learns_with_every_option(options):
     assert nn_error(X, y, M) < 0.6 * nn_error(X, y)
 
 
+def naive_pick(X, y, groups, M):
+    """Return the differences, signs and targets of one pick, as docs/smml.md defines them."""
+    found = []
+    for i, x in enumerate(X):
+        D = np.sum((X - x) @ M * (X - x), axis=1)
+        order = np.argsort(D)
+        order = order if groups is None else order[groups[order] != groups[i]]
+        others = order[y[order] != y[i]][: smml._NEIGHBOURS]
+        own = order[(y[order] == y[i]) & (D[order] > smml._NEAR_COPY * D[others].mean())]
+        if D[own[0]] <= D[others[-1]]:
+            found.append((i, *own[:2], *others[:2], (D[own[1]] + D[others[0]]) / 2))
+    *rows, scale = np.transpose(found)
+    unit = smml._EVENNESS * scale + np.median(scale)
+    unit *= np.mean(scale / unit)
+    i, *partners = np.array(rows, int)
+    Z = np.vstack([(X[i] - X[j]) / np.sqrt(unit)[:, None] for j in partners])
+    s = np.repeat([1, 1, -1, -1], len(i))
+    return Z, s, (1 - smml._GAP * s) * np.tile(scale / unit, 4)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(120) // 30], ids=["plain", "groups"])
+def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rng):
+    X, y = hidden_classes(n=120, d=4)
+    y[:15] = rng.integers(3, size=15)  # some anchors are not to be trusted
+    seen, picks, M = [], [], np.eye(4)
+    smml.fit(X, y, groups=groups, gamma=50, standardize=False, callback=seen.append)
+    for progress in seen:
+        if len(picks) < smml._PICKS:
+            picks.append(naive_pick(X, y, groups, M))
+        (Z, s, b), M = map(np.concatenate, zip(*picks, strict=True)), progress.metric
+        loss = np.mean(np.maximum(s * (np.sum(Z @ M * Z, axis=1) - b), 0) ** 2)
+        expected = np.sum((M - np.eye(4)) ** 2) + 50 * 4 * loss
+        assert progress.objective == pytest.approx(expected, rel=1e-4)
+    assert len(picks[-1][0]) < 4 * 120
+
+
+def test_with_no_tol_the_last_pick_gets_five_rounds():
+    X, y = hidden_classes()
+    rounds = []
+    for options in ({}, {"loss": "hinge"}, {"max_iter": 3}, {"tol": 1e-6}):
+        seen = []
+        smml.fit(X, y, callback=seen.append, **options)
+        rounds.append(len(seen))
+    assert rounds[:3] == [10, 10, 3] and rounds[3] > 10
+
+
 def test_paper_poses_the_problem_of_section_4():
     """With next to no learning, the objective is the loss of M0 on the paper's pairs."""
     X, y = hidden_classes()
@@ -437,6 +483,42 @@ def test_few_pairs_for_each_column_are_not_fitted_perfectly(rng):
 
     assert rejected(smml.fit_pairs(X, pairs, similar)) < 0.3
     assert rejected(smml.fit_pairs(X, pairs, similar, gamma=100)) > 0.4
+
+
+def records(n, rng):
+    """Records, their duplicates and a look-alike each. Four fields are sound, and 12 are not."""
+    X = rng.normal(size=(n, 16))
+    X = np.r_[X, X + rng.normal(size=X.shape) * np.repeat([0, 0.03, 1.5], [1, 3, 12])]
+    D, rows = cdist(X[:n], X[n:]) + 1e9 * np.eye(n), np.arange(n)
+    return X, np.c_[np.r_[rows, rows], np.r_[rows, D.argmin(axis=1)] + n], np.arange(2 * n) < n
+
+
+@pytest.mark.parametrize("kind", ["both", "only similar", "targets"])
+def test_pairs_set_the_starting_scale_so_duplicates_are_found(kind, rng):
+    X, pairs, similar = records(200, rng)
+    kept = similar | (kind != "only similar")
+    targets = (1, 4) if kind == "targets" else None
+    M = smml.fit_pairs(X, pairs[kept], similar[kept], targets=targets)
+    new = smml.transform(records(2000, rng)[0], M)
+    assert np.mean(cdist(new[:2000], new[2000:]).argmin(axis=1) != np.arange(2000)) < 0.1
+    assert M[0, 0] < 3 * M[1, 1]  # no similar pair differs in column 0
+
+
+@pytest.mark.parametrize("chosen", [slice(200, None), slice(198, 202)], ids=["dissimilar", "four"])
+def test_thin_pairs_change_the_starting_scale_little(chosen, rng):
+    X, pairs, similar = records(200, rng)
+    weights = smml.fit_pairs(X, pairs[chosen], similar[chosen]).diagonal() * X.var(axis=0)
+    assert 0 < weights.max() < 8 * weights.min()
+
+
+@pytest.mark.parametrize("far", [30, 3000])
+def test_a_small_class_that_lies_far_away_is_not_erased(far, rng):
+    X, y = rng.normal(size=(1000, 6)), np.arange(1000) < 30
+    X[y, 0] += far
+    i, j, k = rng.integers([30, 30, 0], [1000, 1000, 30], size=(1000, 3)).T
+    M = smml.fit_pairs(X, np.c_[np.r_[i, i], np.r_[j, k]], np.arange(2000) < 1000)
+    lengths = [np.sum((X[i] - X[other]) @ M * (X[i] - X[other]), axis=1) for other in (j, k)]
+    assert lengths[1].min() > 3 * lengths[0].max()
 
 
 def test_many_pairs_take_less_than_twice_the_size_of_their_differences(rng):
