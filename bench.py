@@ -4,6 +4,7 @@ With no command: error and time beside Euclidean and NCA, on scikit-learn's own 
 """
 
 import argparse
+import warnings
 from pathlib import Path
 
 from benchmarks import accuracy, convex, messy, papers, peers, speed, wide
@@ -42,6 +43,7 @@ def main(argv: list[str] | None = None) -> None:
         catalog = Catalog(args.data, args.download, args.sets and args.sets.split(","))
     except ValueError as error:
         parser.error(str(error))
+    warnings.filterwarnings("ignore", "learning did not help")  # the tables show that
     run = COMMANDS.get(args.command, peers.quick)
     run(catalog, Settings(args.cap, args.metric_learn, args.plot))
 

@@ -1,6 +1,7 @@
 """The benchmark harness, on small data. Nothing here judges a time."""
 
 import re
+from http.client import IncompleteRead
 from types import SimpleNamespace
 
 import numpy as np
@@ -65,6 +66,37 @@ def test_download_fetches_only_what_is_lacking(folder, monkeypatch, capsys):
     assert asked == [40, *data.OPENML["mfeat"]]
     assert mfeat.X.shape == (4, 12) and mfeat.X.dtype == float and list(mfeat.y) == [1, 0, 1, 0]
     assert "sonar: the download failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("problem", [IncompleteRead(b""), EOFError(), ValueError("md5 checksum")])
+def test_a_download_that_is_cut_short_leaves_no_partial_file(
+    problem, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
+    (cache := tmp_path / "openml").mkdir()
+    (cache / "earlier.gz").touch()
+
+    def fetch_openml(*, data_id, as_frame):
+        (cache / "partial.gz").touch()
+        raise problem
+
+    monkeypatch.setattr(data.datasets, "fetch_openml", fetch_openml)
+    assert data.fetch("sonar") is None and "cut short" in capsys.readouterr().err
+    assert [path.name for path in cache.iterdir()] == ["earlier.gz"]
+
+
+def test_messy_scores_groups_label_sets_and_hard_negatives(tmp_path, capsys, rng):
+    y, split = np.arange(400) % 4, np.arange(400) >= 300
+    X = np.c_[np.eye(4)[y], np.zeros((400, 20))] + rng.normal(size=(400, 24)) * 0.25
+    np.savez(tmp_path / "mice.npz", X=X, y=y, group=np.arange(400) // 20)
+    np.savez(tmp_path / "scene.npz", X=X, y=np.c_[y % 2, y // 2], split=split)
+    np.savez(tmp_path / "django.npz", X=X, y=y, split=split)
+    bench.main(["messy", "--data", str(tmp_path), "--sets", "mice,scene,django"])
+    rows = re.findall(r"\| (?:mice|scene|django) *\|(.*)\|", capsys.readouterr().out)
+    assert len(rows) == 3
+    for row in rows:
+        nothing, ours, *_ = map(float, row.split("|"))
+        assert ours < nothing
 
 
 def test_any_set_with_groups_gets_the_expression_study(folder, capsys):

@@ -34,13 +34,30 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     pytest.importorskip("sklearn")
+    pytest.importorskip("pandas")
     pytest.importorskip("matplotlib").use("agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
     names = {}
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), names)
-    assert np.isfinite(names["M"]).all()
+    assert np.isfinite(np.asarray(names["M"])).all()
+
+
+def test_the_query_only_recipe_holds_in_an_hnsw_index(rng):
+    faiss = pytest.importorskip("faiss")
+    (recipe,) = (b for b in blocks(ROOT / "docs" / "recipes.md") if "norms.std()" in b)
+    y = np.arange(4200) % 40
+    X = rng.normal(size=(4200, 48)) + rng.normal(size=(40, 48))[y]
+    X /= np.linalg.norm(X, axis=1, keepdims=True)  # as embeddings come
+    names = {"np": np, "ldmlt": ldmlt, "X": X[200:], "X_test": X[:200]}
+    names["M"] = ldmlt.fit(X[200:], y[200:])
+    exec(recipe, names)
+    index = faiss.IndexHNSWFlat(49, 16, faiss.METRIC_INNER_PRODUCT)
+    index.hnsw.efSearch = 64
+    index.add(names["stored"])
+    nearest = ldmlt.distances(X[:200], X[200:], names["M"]).argmin(axis=1)
+    assert np.mean(index.search(names["queries"], 1)[1][:, 0] == nearest) > 0.9
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -86,6 +103,13 @@ def test_an_example_beats_its_baseline(name, tmp_path):
     assert after > before
 
 
+def test_the_teaching_example_draws_both_steps(tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    run_example("one_step", tmp_path)
+    for name in ("triplet_update", "cayley_step"):
+        assert image.imread(tmp_path / f"{name}.png").std() > 0.05
+
+
 @pytest.fixture
 def transformer(monkeypatch):
     pytest.importorskip("sklearn")
@@ -116,6 +140,32 @@ def test_a_rank_gives_that_many_columns_and_none_of_zeros(transformer, method):
         E = learner.fit_transform(X, y)
         assert E.shape == (300, 2) and E.std(axis=0).all()
         assert len(learner.get_feature_names_out()) == 2
+
+
+@pytest.mark.parametrize("method", ["ldmlt", "smml"])
+@pytest.mark.parametrize("size", [0, -1, 1.5])
+def test_the_transformer_checks_its_sizes(transformer, method, size):
+    for name in ("rank", "n_components"):
+        with pytest.raises((ValueError, TypeError), match=name):
+            transformer(method, **{name: size}).fit(*hidden_classes())
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_the_transformer_gets_its_folds_groups_in_a_pipeline(transformer, routing):
+    from sklearn import config_context
+    from sklearn.model_selection import GroupKFold, cross_validate
+    from sklearn.neighbors import KNeighborsClassifier
+    from sklearn.pipeline import make_pipeline
+
+    (X, y), groups = hidden_classes(), np.arange(300) // 30
+    given = {"groups": groups, "params": {"metriclearner__groups": groups}}
+    given = {"params": {"groups": groups}} if routing else given
+    with config_context(enable_metadata_routing=routing):
+        pipeline = make_pipeline(transformer(), KNeighborsClassifier())
+        found = cross_validate(pipeline, X, y, cv=GroupKFold(2), return_estimator=True, **given)
+    train, _ = next(GroupKFold(2).split(X, y, groups))
+    expected = ldmlt.fit(X[train], y[train], groups=groups[train])
+    assert_allclose(found["estimator"][0][0].metric_, expected)
 
 
 def test_the_transformer_wraps_fit_regression(transformer):

@@ -1,6 +1,7 @@
-"""Our own error away from the main protocol: other sets, low rank, a kernel, two recipes."""
+"""Error away from the main protocol: other splits and sets, low rank, a kernel, clustering."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from sklearn.cluster import KMeans
@@ -10,9 +11,18 @@ from sklearn.metrics import adjusted_rand_score
 
 import ldmlt
 import smml
-from benchmarks.data import UNTUNED, Catalog, Fold
-from benchmarks.measure import Learner, Settings, error, euclidean, here, progress, table
-from benchmarks.messy import unlearned
+from benchmarks.data import LARGE, UNTUNED, Catalog, Fold
+from benchmarks.measure import (
+    Learner,
+    Settings,
+    apart,
+    error,
+    euclidean,
+    here,
+    progress,
+    table,
+    unlearned,
+)
 
 
 def seeded(learn: partial, folds: list[Fold]) -> float:
@@ -29,6 +39,18 @@ def untuned(catalog: Catalog) -> None:
         rows.append([data.name, unlearned(folds, error), *errors])
     head = ["Set", "No learning", "ldmlt.fit", "smml.fit"]
     table("Sets that the defaults were not chosen on: 5-NN error in %", head, rows)
+
+
+def fresh_splits(catalog: Catalog, settings: Settings) -> None:
+    methods = ["ldmlt.fit", "smml.fit", "mlpack LMNN", "Minibatch NCA"]
+    rows: list[list[Any]] = []
+    for data in catalog.each(LARGE):
+        progress(f"{data.name} on fresh splits")
+        folds = [data.random_fold(seed).prepared() for seed in (1, 2, 3)]
+        results = [apart(name, folds, settings._replace(cap=10 * settings.cap)) for name in methods]
+        rows.append([data.name, here(euclidean, folds).error, *(r.error for r in results)])
+    rows += [["mean", *np.mean([row[1:] for row in rows], axis=0)]] if rows else []
+    table("Large sets on three fresh splits: 5-NN error in %", ["Set", "Euclidean", *methods], rows)
 
 
 def low_rank(catalog: Catalog) -> None:
@@ -72,20 +94,8 @@ def clustering(catalog: Catalog) -> None:
     table("k-means against the classes: adjusted Rand index", ["Set", *learners], rows)
 
 
-def real_columns(catalog: Catalog) -> None:
-    rows = []
-    for data in catalog.each(["churn", "wine", "wdbc"]):
-        counts = []
-        for seed in range(3):
-            junk = np.random.default_rng(seed).normal(size=(len(data.y), 50))
-            X = np.hstack([data.X, junk])
-            importance = ldmlt.fit(X, data.y, random_state=seed).diagonal() * X.var(axis=0)
-            counts.append(np.sum(np.argsort(-importance)[:10] < data.X.shape[1]))
-        rows.append([data.name, min(counts)])
-    table("With 50 junk columns added", ["Set", "Real among the top ten, worst of 3 seeds"], rows)
-
-
 def run(catalog: Catalog, settings: Settings) -> None:
-    """sets not tuned on, low rank, the kernel variant, clustering and column weights"""
-    for experiment in (untuned, low_rank, kernel, clustering, real_columns):
+    """fresh splits, sets not tuned on, low rank, the kernel variant and clustering"""
+    fresh_splits(catalog, settings)
+    for experiment in (untuned, low_rank, kernel, clustering):
         experiment(catalog)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ TABLES = (
 )
 WIDE = ("orl", "yale", "colon", "madelon")
 REGRESSION = ("housing", "kin8nm", "cpuact", "abalone", "puma32h", "pol", "diabetes")
+GROUPED = ("mice", "frogs", "musk1")
+MULTILABEL = ("emotions", "scene")
 
 SHIPPED = {
     "iris": datasets.load_iris,
@@ -85,8 +88,11 @@ class Dataset(NamedTuple):
             return [self.fold(*rows) for run in runs for rows in run.split(self.X, self.y)]
         if self.split is not None:
             return [self.fold(self.split == 0, self.split == 1)]
-        rows = np.arange(len(self.y))
-        return [self.fold(*train_test_split(rows, train_size=0.7, stratify=self.y, random_state=0))]
+        return [self.random_fold(0)]
+
+    def random_fold(self, seed: int) -> Fold:
+        rows, y = np.arange(len(self.y)), self.y
+        return self.fold(*train_test_split(rows, train_size=0.7, stratify=y, random_state=seed))
 
     def folds(self) -> list[Fold]:
         return [fold.prepared(None if self.small else 100) for fold in self.raw_folds()]
@@ -111,7 +117,7 @@ class Catalog:
                 print(f"skipping {name}: see --data, --download and --sets", file=sys.stderr)
             elif name in self.files:
                 with np.load(self.files[name]) as file:
-                    y = file["y"] if name in REGRESSION else numbered(file["y"])
+                    y = file["y"] if name in REGRESSION + MULTILABEL else numbered(file["y"])
                     extras = map(file.get, ("split", "group", "text"))
                     yield Dataset(name, file["X"].astype(float), y, *extras)
             elif name in SHIPPED:
@@ -126,10 +132,14 @@ def numbered(labels: np.ndarray) -> np.ndarray:
 
 def fetch(name: str) -> Dataset | None:
     """Get a set from OpenML, through scikit-learn's cache."""
+    cache = Path(datasets.get_data_home(), "openml")
+    before = set(cache.rglob("*.gz"))
     try:
         views = [datasets.fetch_openml(data_id=key, as_frame=False) for key in OPENML[name]]
-    except (OSError, ValueError) as error:
-        print(f"skipping {name}: the download failed: {error}", file=sys.stderr)
+    except (OSError, ValueError, EOFError, HTTPException) as error:
+        for partial_file in set(cache.rglob("*.gz")) - before:
+            partial_file.unlink()
+        print(f"skipping {name}: the download failed or was cut short: {error!r}", file=sys.stderr)
         return None
     y = numbered(views[0].target)
     if not all(np.array_equal(numbered(view.target), y) for view in views):

@@ -87,6 +87,11 @@ def error(fold: Fold, metric: Any = None, k: int = 5) -> float:
     return 100 * float(np.mean(predict(fold, metric, k) != fold.y_test))
 
 
+def unlearned(folds: list[Fold], loss: Callable[[Fold], float]) -> float:
+    """Return the better of Euclidean distance on the raw and on the z-scored columns."""
+    return float(np.mean([[loss(f), loss(f.prepared(None))] for f in folds], axis=0).min())
+
+
 def retrieval_scores(E: np.ndarray, y: np.ndarray) -> list[float]:
     """Query each row against the others: mean average precision, and precision at 1, 10, 50."""
     D = euclidean_distances(E) + np.diag(np.full(len(y), np.inf))

@@ -19,8 +19,9 @@ from threadpoolctl import threadpool_limits
 
 import ldmlt
 import smml
+from benchmarks import supervision
 from benchmarks.data import REGRESSION, SPOILED, TABLES, WIDE, Catalog, Dataset, Fold
-from benchmarks.measure import Settings, error, progress, retrieval_scores, table
+from benchmarks.measure import Settings, error, progress, retrieval_scores, table, unlearned
 from benchmarks.methods import METHODS, lda
 
 NOTHING = "No learning"
@@ -50,11 +51,6 @@ def mapped(method: str, fold: Fold, seed: int) -> Fold:
             fold = fold.mapped(lambda X: X @ span.T)
         L = METHODS[method](fold.X, fold.y, seed)
     return fold.mapped(lambda X: X @ L.T)
-
-
-def unlearned(folds: list[Fold], loss: Loss) -> float:
-    """Return the better of Euclidean distance on the raw and on the z-scored columns."""
-    return float(np.mean([[loss(f), loss(f.prepared(None))] for f in folds], axis=0).min())
 
 
 def scores(folds: list[Fold], loss: Loss = error) -> Scores:
@@ -172,6 +168,9 @@ def embeddings(catalog: Catalog) -> dict[str, Scores]:
         }.items():
             progress(f"embeddings: {name}")
             results[name] = scores([data.fold(*rows)], missed_precision)
+        fold = data.fold(*rows)
+        gentle = fold.mapped(partial(ldmlt.transform, M=ldmlt.fit(fold.X, fold.y, strength=0.3)))
+        table("Unseen classes", ["ldmlt.fit(strength=0.3)"], [[missed_precision(gentle)]])
     return results
 
 
@@ -221,7 +220,7 @@ def regression(catalog: Catalog) -> None:
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """wrong labels, junk columns, near copies, tables, wide data, embeddings, text, regression"""
+    """spoiled sets, tables, wide data, text, regression, groups, label sets, hard negatives"""
     with threadpool_limits(1):
         by_fault = spoiled(catalog)
         means = {fault: mean_of(sets.values()) for fault, sets in by_fault.items()}
@@ -246,3 +245,4 @@ def run(catalog: Catalog, settings: Settings) -> None:
         show("Means of the groups", summary)
         text(catalog)
         regression(catalog)
+        supervision.run(catalog)

@@ -63,7 +63,7 @@ def sparse_cost() -> list[float]:
     rng, y = np.random.default_rng(0), np.arange(5000) % 10
     words = (100_000 * rng.random((5000, 100)) ** 3).astype(int)
     words[:, :10] = 1000 + 100 * y[:, None] + rng.integers(100, size=(5000, 10))
-    X = sparse.csr_matrix(
+    X = sparse.csr_array(
         (np.ones(words.size), words.ravel(), np.arange(5001) * 100), (5000, 100_000)
     )
     return [timed(partial(ldmlt.fit_compressed, X, y, rank=30))[1], memory("VmHWM")]

@@ -5,12 +5,13 @@ that the LDMLT paper proposes for classes that no linear map separates.
 """
 
 import importlib
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, check_scalar, validate_data
 
 FUNCTIONS = {
     "ldmlt": ("ldmlt", "fit"),
@@ -28,7 +29,11 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
 
     The output has `n_components` columns, or as many as the input. With a `rank` it has at
     most that many, and none of zeros; LDMLT learns at full rank and is then cut.
+
+    `fit` takes `groups`, and asks for them where scikit-learn's metadata routing is on.
     """
+
+    __metadata_request__fit = {"groups": True}
 
     def __init__(
         self,
@@ -53,18 +58,22 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.gamma = gamma
         self.alpha = alpha
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> "MetricLearner":
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> "MetricLearner":
         if self.method not in FUNCTIONS:
             raise ValueError(f"method must be one of {list(FUNCTIONS)}; got {self.method!r}")
         module_name, function = FUNCTIONS[self.method]
         module = importlib.import_module(module_name)  # only the one in use need be present
-        rows, target = validate_data(self, X, y, ensure_min_samples=3)
+        label_sets = self.method == "ldmlt"
+        rows, target = validate_data(self, X, y, ensure_min_samples=3, multi_output=label_sets)
 
-        options = {"random_state": self.random_state, **(self.options or {})}
+        options = {"random_state": self.random_state, "groups": groups, **(self.options or {})}
         for name in ("max_iter", "standardize", "rank", "gamma", "alpha"):
             if getattr(self, name) is not None:
                 options[name] = getattr(self, name)
         rank = options.get("rank") if self.method == "smml" else options.pop("rank", None)
+        for name, size in (("rank", rank), ("n_components", self.n_components)):
+            if size is not None:
+                check_scalar(size, name, Integral, min_val=1)
         rounds: list[int] = []
         callback = options.pop("callback", None)
 
