@@ -60,7 +60,7 @@ import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
@@ -179,9 +179,9 @@ def fit(
         each other's neighbours, so the metric serves new groups.
     strength : float, optional
         The power to which the learned metric is raised, relative to its start: 0 is no
-        learning, and 1 the metric as learned. By default held-out rows choose it, with
-        "nearest" on 40 to 1,024 rows, and a UserWarning says if they chose 0; otherwise
-        it is 1. They hold only known classes, so to search among new ones pass about 0.3.
+        learning, and 1 the metric as learned. By default it is 1, but with "nearest" on up to
+        1,024 rows, enough to fold, held-out rows choose it. An `init` is kept unless they gain.
+        A UserWarning says if they chose 0. To search among new classes, pass about 0.3.
     strategy : {"nearest", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" takes them from near neighbours in
         a sample of the rows, applies them all at once, and returns the mean of the
@@ -250,7 +250,7 @@ def fit_regression(
     data = _check_table(X)
     places = _places(_check_array(_check_labels(y, len(data)), "y", 1))
     plan = _Plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    subjects = _check_groups(groups, np.zeros(len(data), int), plan.strategy)
+    subjects = _check_groups(groups, np.digitize(places, [1 / 3, 2 / 3]), "nearest")
 
     def draw() -> _Sample:
         bins = (places * plan.rng.uniform(*_BINS) + plan.rng.random()).astype(np.int64)
@@ -278,8 +278,8 @@ def fit_triplets(
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
     dissimilar row. A cycle is one block step on all of them. Held-out rows choose the
     number of cycles, up to `max_iter`, unless the triplets are too few or there is a
-    `strength`. To go on as triplets arrive, pass the last result as `init`. The rest is
-    as in `fit`.
+    `strength`. To go on as triplets arrive, pass the last result as `init`; a few then get
+    a smaller `alpha`. The columns are not weighed. The rest is as in `fit`.
     """
     data = _check_table(X)
     given = _check_indices(triplets, "triplets", 3, len(data))
@@ -374,10 +374,8 @@ def fit_stream(
     rescale = not compressed and (standardize or init is not None)
     samples = _stream_samples(_check_chunks(chunks, allow_sparse=compressed), rescale, plan.rng)
     X, _, _ = first = next(samples)
-    if compressed:
-        start = _start_compressed(X.shape[1], basis, init)
-    else:
-        start = _start(X, init, standardize, plan)
+    d = X.shape[1]
+    start = _start_compressed(d, basis, init) if compressed else _start(X, init, standardize, plan)
     return _stream_cycles(start, chain([first], samples), init, plan).result()
 
 
@@ -903,8 +901,8 @@ def _fit_by_blocks(
 
 
 def _reweighed(start: _Metric, X: _Array, scale: _Array) -> _Metric:
-    """Give the start a new scale. With fewer rows than columns, learn only in the rows' span."""
-    if len(X) < X.shape[1] and np.array_equal(start.F, np.eye(len(start.F))):
+    """Give the start a new scale. From I, with fewer rows than columns, learn in their span."""
+    if 1 < len(X) < X.shape[1] and np.array_equal(start.F, np.eye(len(start.F))):
         U = np.linalg.qr(np.diff(_standardized(X, scale), axis=0).T)[0]
         return _Metric(scale, np.eye(U.shape[1]), U)
     weights = start.scale / scale
@@ -969,7 +967,7 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     against its own scatter S, which puts the eigenvalues of G between -2 and 2.
     """
     identity = np.eye(len(Sp))
-    Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _TINY))  # only the shapes count
+    Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _NEGLIGIBLE))  # only the shapes count
     S = (Sp + Sq) / 2 + (_FLOOR + _FLOOR_SHARE * np.trace(Sq) / len(Sq)) * identity
     R = _power(S, -0.5)
     G = R @ (Sp - Sq) @ R
@@ -983,7 +981,7 @@ def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float)
     The more the part outside drowns the part inside, the more their difference counts.
     """
     p, q = np.einsum("akn,jakn->kj", weights, [inside, outside])
-    p *= q.sum() / (p.sum() + _TINY)
+    p *= q.sum() / (p.sum() + _NEGLIGIBLE)
     g_inside, g_outside = (p - q) / ((p + q) / 2 + _FLOOR)
     odds = q[1] / (q[0] + _FLOOR)
     return np.exp(alpha * np.clip(_OUTSIDE_RATE * odds * (g_outside - g_inside), -1, 1))
@@ -1001,11 +999,16 @@ def _weigh_triplets(D: _Array) -> tuple[_Array, int]:
     weights, missed = np.zeros(D.shape), 0
     for a in range(len(D)):
         P, Q = D[a, _SIMILAR], D[a, _DISSIMILAR]
-        scale = max(min(_mean(P), _mean(Q)), _LEAST_SCALE * _mean(Q)) + _NEGLIGIBLE
+        sum_P = sum_Q = ps = qs = 0.0
+        for j in range(len(P)):  # a distance of 0 marks a missing row
+            sum_P, ps = sum_P + P[j], ps + (P[j] > 0)
+            sum_Q, qs = sum_Q + Q[j], qs + (Q[j] > 0)
+        mean_P, mean_Q = sum_P / max(ps, 1.0), sum_Q / max(qs, 1.0)
+        scale = max(min(mean_P, mean_Q), _LEAST_SCALE * mean_Q) + _NEGLIGIBLE
         rho, width = _MARGIN * scale, _SOFTNESS * scale
         pro, contra = weights[a, _SIMILAR], weights[a, _DISSIMILAR]
         all_pro = all_contra = _NEGLIGIBLE
-        for j in range(len(P)):  # a distance of 0 marks a missing row
+        for j in range(len(P)):
             pro[j] = np.exp(-P[j] / width) * (P[j] > 0)
             contra[j] = np.exp((rho - Q[j]) / width) * (Q[j] > 0)
             all_pro, all_contra = all_pro + pro[j], all_contra + contra[j]
@@ -1017,14 +1020,6 @@ def _weigh_triplets(D: _Array) -> tuple[_Array, int]:
             pro[j] *= (slope + _PULL * right) / all_pro / scale
             contra[j] *= slope / all_contra / scale
     return weights, missed
-
-
-@_jit
-def _mean(distances: _Array) -> float:
-    total = count = 0.0
-    for distance in distances:
-        total, count = total + distance, count + (distance > 0)
-    return total / max(count, 1.0)
 
 
 @_jit
@@ -1057,6 +1052,7 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 _CHECKED_ROWS = (40, 1024)  # fewer cannot tell; with more, a check costs more than it gains
 _FOLDS = 4
 _STRENGTHS = (0, 0.4, 0.7, 1, 1.4)
+_LOG_RANGE = (-14, 14)  # of a raised eigenvalue, so that rounding leaves M definite
 
 
 def _held_out_losses(
@@ -1078,8 +1074,8 @@ def _held_out_losses(
 
 
 def _only(kept: _Array, draw: _Draw) -> _Sample:
-    rows, labels, groups, _ = draw()
-    return _sample_of(rows[kept[rows]], labels[kept[rows]], groups[kept[rows]])
+    sample = draw()
+    return _sample_of(*(part[kept[sample.rows]] for part in sample[:3]))
 
 
 def _vote_losses(space: _Space) -> _Array:
@@ -1090,7 +1086,7 @@ def _vote_losses(space: _Space) -> _Array:
 
 
 def _choose(name: str, choices: Sequence[Any], usual: Any, losses: _Array, plan: _Plan) -> Any:
-    """Leave the usual choice only for one that is a standard error better, row by row.
+    """Keep the usual choice unless another is a standard error better, row by row.
 
     `losses` is (choices, held-out rows), and the first choice is no learning.
     """
@@ -1111,15 +1107,15 @@ def _raised(metric: _Metric, start: _Metric, *strengths: float) -> Iterator[_Met
     L = _root(start.F[: len(metric.F), : len(metric.F)])  # if only the metric has a U, this is I
     inverse = np.linalg.inv(L)
     values, vectors = np.linalg.eigh(inverse @ metric.F @ inverse.T)
-    axes, values = L @ vectors, values.clip(_NUDGE * values[-1])
+    axes, logs = L @ vectors, np.log(values.clip(_NEGLIGIBLE))
     for t in strengths:
-        scale = start.scale * (metric.scale / start.scale) ** t
-        yield _Metric(scale, axes * values**t @ axes.T, metric.U)
+        scale = start.scale * np.exp(np.clip(t * np.log(metric.scale / start.scale), *_LOG_RANGE))
+        yield _Metric(scale, axes * np.exp(np.clip(t * logs, *_LOG_RANGE)) @ axes.T, metric.U)
 
 
 def _dense_result(start: _Metric, strength: float | None, metric: _Metric) -> _Array:
     if strength is not None and strength != 1:
-        (metric,) = _raised(metric, start, strength)
+        (metric,) = _raised(metric, start, float(strength))
     return np.asarray(metric.result())
 
 
@@ -1344,7 +1340,6 @@ def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 
 _RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
 _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular F has a root
-_TINY = 1e-300  # added to a sum that may be zero, before dividing by it
 
 
 class _Metric(NamedTuple):
@@ -1374,23 +1369,21 @@ class _Metric(NamedTuple):
         return CompressedMetric(self.U.copy(), _symmetric(self.F), self.scale.copy())
 
 
+def _start(X: Any, init: Any, standardize: bool, plan: _Plan) -> _Metric:
+    """Choose where a dense fit starts."""
+    scale, F = _scale(X, standardize or init is not None, plan), np.eye(X.shape[1])
+    if init is not None:
+        F = _power(_check_metric(init, "init", len(F))[0], 1) + _RIDGE * F
+        scale, _ = _resumed_scale(init, scale)
+    return _Metric(scale, F)
+
+
 def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
     """Return what each column is divided by before learning."""
     by_column = _by_sparse_column if sparse.issparse(X) else _by_column
-    if not standardize:
-        return np.ones(X.shape[1])
-    if plan.strategy != "nearest":
-        return by_column(_standard_deviation, X)
-    return _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X, by_column)
-
-
-def _start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Metric:
-    """Choose where a dense fit starts."""
-    identity = np.eye(X.shape[1])
-    if init is None:
-        return _Metric(_scale(X, standardize, plan), identity)
-    F = _power(_check_metric(init, "init", len(identity))[0], 1) + _RIDGE * identity
-    return _Metric(_resumed_scale(init, _scale(X, True, plan))[0], F)
+    if standardize and plan.strategy == "nearest":
+        return _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X, by_column)
+    return by_column(_standard_deviation, X) if standardize else np.ones(X.shape[1])
 
 
 def _start_compressed(d: int, basis: Any, init: Any) -> _Metric:
@@ -1440,7 +1433,7 @@ _WILD = 10  # such as -9999, if they lie this many times as far out as the next 
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
-_NEGLIGIBLE = 1e-100
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
 
 
 def _by_column(spread_of: Callable[[_Array, int], _Array], X: _Array, n: int = 0) -> _Array:
@@ -1509,8 +1502,7 @@ def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
 def _standardized(rows: _Array, scale: _Array) -> _Array:
     """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
     X = _centred(rows) / scale
-    X /= max(X.max(), -X.min()) or 1.0
-    return X
+    return X / (max(X.max(), -X.min()) or 1.0)
 
 
 def _centred(rows: _Array) -> _Array:
@@ -1791,7 +1783,6 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Gen
 # ---- Small helpers, the same in both modules
 
 _TIED = 1e-11  # eigenvalues that differ by less than this share of the largest
-_Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
 def _blocks(n: int, size: int) -> list[slice]:
@@ -1851,7 +1842,7 @@ def _transform(X: Any, M: Any) -> _Array:
     return data @ components(M).T
 
 
-def _reporter(verbose: bool, callback: _Callback) -> _Report:
+def _reporter(verbose: bool, callback: _Callback) -> Callable[[int, Callable[[], Any], Any], bool]:
     """Return a function that reports a round, and tells whether the caller wants to stop."""
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function or None; got {callback!r}")
@@ -1981,11 +1972,12 @@ def _names(table: Any) -> list[Any]:
 def _check_names(**tables: list[Any]) -> None:
     """Refuse tables whose column names differ, since they are read by position.
 
-    Names of another type, such as a DataFrame's default numbers beside text, say nothing.
+    A DataFrame's default numbers are no names, unless the other table has them in another order.
     """
     for (one, first), (other, second) in combinations(tables.items(), 2):
+        unnamed = list(range(len(first))) in (first, second) and set(first) != set(second)
         for at, (a, b) in enumerate(zip(first, second, strict=False)):
-            if a != b and isinstance(a, str) == isinstance(b, str):
+            if a != b and not unnamed:
                 raise ValueError(
                     f"column {at} is {b!r} in {other}, but {a!r} in {one}: "
                     "give both the same columns in the same order"
@@ -2010,15 +2002,17 @@ def _check_width(d: int) -> None:
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels, none of them missing."""
-    labels = np.asarray(y, None if hasattr(y, "__array__") else object)
-    hint = f". {_LABEL_SETS}" * (name == "y")
-    if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(f"{name} must be 1-D with length {n}; got shape {labels.shape}{hint}")
-    kinds = set(map(type, labels.flat)) if labels.dtype == object else set()
-    if not all(issubclass(kind, Hashable) for kind in kinds):
-        raise ValueError(f"{name} must hold one label a row, not lists or sets{hint}")
-    if not hasattr(y, "__array__") and kinds.isdisjoint({str, bytes, np.str_, tuple}):
-        labels = np.asarray(y)  # but among strings, a NaN would become "nan"
+    try:
+        labels = np.asarray(y)
+    except ValueError:  # lists of differing lengths
+        labels = np.asarray(y, dtype=object)
+    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
+        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
+    lists = labels.dtype == object and any(k.__hash__ is None for k in set(map(type, labels.flat)))
+    if lists or labels.shape not in ((n,), (n, 1)):
+        hint = f". {_LABEL_SETS}" * (name == "y" and (lists or labels.ndim != 1))
+        seen = "lists or sets" if lists else f"shape {getattr(y, 'shape', labels.shape)}"
+        raise ValueError(f"{name} must be 1-D with length {n}, one label a row; got {seen}{hint}")
     labels = labels.ravel()
     missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":

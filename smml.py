@@ -55,7 +55,7 @@ import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
@@ -148,7 +148,8 @@ def fit(
         As in `solve`.
     tol : float, optional
         As in `solve`. The pairs are only a sample, so by default "random" takes a loose
-        0.01, and "nearest" makes just 5 rounds after its last pick (30 if online).
+        0.01, and "nearest" makes just 5 rounds after its last pick (30 if online),
+        or fewer with no warning if `max_iter` comes first.
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. "random"
@@ -245,7 +246,7 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, similar)
     if gamma is None:
         gamma = min(_GIVEN_GAMMA * (len(rows) / data.shape[1]) ** _GAMMA_POWER, _MOST_GIVEN_GAMMA)
-    method = solver, loss, regularizer, block_size
+    method, tol = (solver, loss, regularizer, block_size), _check_number(tol, "tol")
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
     frame, problem = _given_problem(data, rows, similar, b, init, standardize, plan)
     U, w = _start(problem, _lowered(plan, problem.Z))
@@ -374,7 +375,7 @@ def solve(
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
     alike = _check_similar(similar, "similar", m)
-    method = solver, loss, regularizer, block_size
+    method, tol = (solver, loss, regularizer, block_size), _check_number(tol, "tol")
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
@@ -1154,7 +1155,7 @@ _WILD = 10  # such as -9999, if they lie this many times as far out as the next 
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
-_NEGLIGIBLE = 1e-100
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
 
 
 def _by_column(spread_of: Callable[[_Array, int], _Array], X: _Array, n: int = 0) -> _Array:
@@ -1223,8 +1224,7 @@ def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
 def _standardized(rows: _Array, scale: _Array) -> _Array:
     """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
     X = _centred(rows) / scale
-    X /= max(X.max(), -X.min()) or 1.0
-    return X
+    return X / (max(X.max(), -X.min()) or 1.0)
 
 
 def _centred(rows: _Array) -> _Array:
@@ -1456,7 +1456,6 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Gen
 # ---- Small helpers, the same in both modules
 
 _TIED = 1e-11  # eigenvalues that differ by less than this share of the largest
-_Report = Callable[[int, Callable[[], Any], Any], bool]
 
 
 def _blocks(n: int, size: int) -> list[slice]:
@@ -1516,7 +1515,7 @@ def _transform(X: Any, M: Any) -> _Array:
     return data @ components(M).T
 
 
-def _reporter(verbose: bool, callback: _Callback) -> _Report:
+def _reporter(verbose: bool, callback: _Callback) -> Callable[[int, Callable[[], Any], Any], bool]:
     """Return a function that reports a round, and tells whether the caller wants to stop."""
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function or None; got {callback!r}")
@@ -1646,11 +1645,12 @@ def _names(table: Any) -> list[Any]:
 def _check_names(**tables: list[Any]) -> None:
     """Refuse tables whose column names differ, since they are read by position.
 
-    Names of another type, such as a DataFrame's default numbers beside text, say nothing.
+    A DataFrame's default numbers are no names, unless the other table has them in another order.
     """
     for (one, first), (other, second) in combinations(tables.items(), 2):
+        unnamed = list(range(len(first))) in (first, second) and set(first) != set(second)
         for at, (a, b) in enumerate(zip(first, second, strict=False)):
-            if a != b and isinstance(a, str) == isinstance(b, str):
+            if a != b and not unnamed:
                 raise ValueError(
                     f"column {at} is {b!r} in {other}, but {a!r} in {one}: "
                     "give both the same columns in the same order"
@@ -1675,15 +1675,17 @@ def _check_width(d: int) -> None:
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels, none of them missing."""
-    labels = np.asarray(y, None if hasattr(y, "__array__") else object)
-    hint = f". {_LABEL_SETS}" * (name == "y")
-    if labels.shape not in ((n,), (n, 1)):
-        raise ValueError(f"{name} must be 1-D with length {n}; got shape {labels.shape}{hint}")
-    kinds = set(map(type, labels.flat)) if labels.dtype == object else set()
-    if not all(issubclass(kind, Hashable) for kind in kinds):
-        raise ValueError(f"{name} must hold one label a row, not lists or sets{hint}")
-    if not hasattr(y, "__array__") and kinds.isdisjoint({str, bytes, np.str_, tuple}):
-        labels = np.asarray(y)  # but among strings, a NaN would become "nan"
+    try:
+        labels = np.asarray(y)
+    except ValueError:  # lists of differing lengths
+        labels = np.asarray(y, dtype=object)
+    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
+        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
+    lists = labels.dtype == object and any(k.__hash__ is None for k in set(map(type, labels.flat)))
+    if lists or labels.shape not in ((n,), (n, 1)):
+        hint = f". {_LABEL_SETS}" * (name == "y" and (lists or labels.ndim != 1))
+        seen = "lists or sets" if lists else f"shape {getattr(y, 'shape', labels.shape)}"
+        raise ValueError(f"{name} must be 1-D with length {n}, one label a row; got {seen}{hint}")
     labels = labels.ravel()
     missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
     if labels.dtype.kind in "OT":

@@ -4,6 +4,7 @@ import inspect
 import re
 import warnings
 from decimal import Decimal
+from enum import Enum
 from functools import partial
 
 import numpy as np
@@ -128,6 +129,9 @@ def test_the_names_of_classes_change_nothing(fit):
         assert_array_equal(np.asarray(fit(X, np.array(names)[y])), M)
     assert_array_equal(np.asarray(fit(X, [[1, "a"][c] for c in y])), M)
     assert_array_equal(np.asarray(fit(X, y[:, None])), M)
+    animals = list(Enum("Species", {"CAT": "cat", "DOG": "dog"}, type=str))
+    for items in (animals, [np.array(0), np.array(1)]):
+        assert_array_equal(np.asarray(fit(X, [items[c] for c in y])), M)
 
 
 @every_setting
@@ -208,6 +212,7 @@ def test_fewer_constraints_than_columns(rng):
     X, y = rng.normal(size=(6, 20)), np.zeros(6)
     M = works(lambda X, y: ldmlt.fit_triplets(X, [[0, 1, 2], [0, 2, 1], [3, 3, 3]]), X, y)
     assert np.linalg.matrix_rank(M) == 20
+    works(lambda X, y: ldmlt.fit_triplets(X, [[3, 3, 3]]), X, y)
     for labels, sign in (([1, 1], -1), ([0, 0], 1)):
         M = works(lambda X, y, s=labels: smml.fit_pairs(X, [[0, 1], [2, 3]], s), X, y)
         z = X[0] - X[1]
@@ -414,13 +419,11 @@ def test_the_checks_folds_keep_groups_whole(capsys, rng):
 @grouped
 def test_bad_groups(fit):
     X, y = hidden_classes(n=30)
-    cases = [
+    for groups, message in (
         (np.zeros(30), "only one group"),
+        (y, "no class lies in two"),
         (np.arange(29), r"groups.*length 30"),
         (["a", "b", None] * 10, r"groups\[2\] is None"),
-    ]
-    for groups, message in cases + [(y, "no class lies in two")] * (
-        fit is not ldmlt.fit_regression
     ):
         with pytest.raises(ValueError, match=message):
             fit(X, y, groups=groups)
@@ -562,7 +565,12 @@ def test_a_metric_with_names_refuses_other_columns(rng):
         lambda X, M: ldmlt.distances(X, np.eye(3), M),
         lambda X, M: ldmlt.distances(np.eye(3), X, M),
     ):
-        for rows, metric in ((table, named), (table.to_numpy(), named), (table, pd.DataFrame(M))):
+        for rows, metric in (
+            (table, named),
+            (table.to_numpy(), named),
+            (table, pd.DataFrame(M)),
+            (table.set_axis([1, 2, 3], axis=1), pd.DataFrame(M)),
+        ):
             assert_array_equal(call(rows, metric), call(table.to_numpy(), M))
         with pytest.raises(ValueError, match="'visits' in [XY], but 'age' in M"):
             call(table.iloc[:, ::-1], named)

@@ -671,6 +671,13 @@ def test_strength_is_a_power_relative_to_the_start(options, rng):
         assert_allclose(shape_of(got), shape_of(expected), atol=1e-8)
 
 
+@pytest.mark.parametrize("shape", [(120, 5), (44, 60)])
+def test_any_strength_leaves_a_valid_metric(shape):
+    X, y = hidden_classes(*shape)
+    for strength in (5, 100, 1e300):
+        assert np.isfinite(ldmlt.transform(X, ldmlt.fit(X, y, strength=strength))).all()
+
+
 def test_on_wide_rows_strength_covers_the_columns_weights_too(rng):
     y = np.arange(80) % 2
     X = rng.normal(size=(80, 120)) + 3 * y[:, None] * (np.arange(120) < 3)
