@@ -1183,14 +1183,13 @@ def _places(target: _Array) -> _Array:
 def _random_label_sets(Y: Any, rng: np.random.Generator) -> _Array:
     """Draw some of the labels, and return their combinations as classes.
 
-    Labels come with chances in proportion to their variances, until those add up to 1. That is
-    a few common labels, many rare ones, or all of a one-hot Y.
+    Labels come with chances in proportion to their variances, until there is one a row on average.
+    That is a few common labels, many rare ones, or all of a one-hot Y.
     """
-    shares = Y.sum(axis=0) / Y.shape[0]
-    variances = shares * (1 - shares)
-    order = np.argsort(rng.exponential(size=len(shares)) / (variances + _NEGLIGIBLE))
-    drawn = np.cumsum(variances[order])[np.argsort(order)] <= 1
-    return _encode(Y @ (drawn * rng.random(len(shares))))[0]  # equal sums mean equal sets
+    n, counts = Y.shape[0], Y.sum(axis=0)
+    order = np.argsort(rng.exponential(size=len(counts)) / (counts * (n - counts) + _NEGLIGIBLE))
+    drawn = np.cumsum(counts[order])[np.argsort(order)] <= n
+    return _encode(Y @ (drawn * rng.random(len(counts))))[0]  # equal sums mean equal sets
 
 
 # ---- Given triplets
