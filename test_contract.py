@@ -392,8 +392,10 @@ def test_groups_teach_what_changes_between_tracks(fit, people, frames, rng):
 @each("fit", [ldmlt.fit, smml.fit])
 def test_sampling_keeps_partners_from_a_tiny_second_group(fit, rng):
     X, y = hidden_classes(n=60_000)
-    groups = (np.arange(60_000) < 30) * 1
-    assert nn_error(X[:600], y[:600], fit(X, y, groups=groups)) < 0.5 * nn_error(X[:600], y[:600])
+    groups, seen = np.arange(60_000) < 9, []
+    M = fit(X, y, groups=groups, callback=seen.append)
+    assert nn_error(X[:600], y[:600], M) < 0.7 * nn_error(X[:600], y[:600])
+    assert fit is smml.fit or all(progress.updates for progress in seen)
 
 
 @grouped

@@ -770,6 +770,15 @@ def test_look_alike_negatives_do_no_harm_where_the_start_is_right(rng):
     assert missed() < missed(strength=0) + 0.3 * (missed(strength=1) - missed(strength=0))
 
 
+@pytest.mark.filterwarnings("ignore:learning did not help")
+def test_a_pair_that_returns_reversed_does_not_leak_into_the_check(capsys, rng):
+    """The pairs are arbitrary, so only a fit that had seen one could bring it nearer."""
+    X, rows = rng.normal(size=(120, 80)), np.tile(np.arange(120), 5)
+    ldmlt.fit_triplets(X, np.c_[rows, rows ^ 1, rng.integers(120, size=600)], verbose=True)
+    losses = re.search(r"loss ([\d.]+), and ([\d.]+) with no", capsys.readouterr().err)
+    assert float(losses[1]) > 0.85 * float(losses[2])
+
+
 # ---- Label sets
 
 
