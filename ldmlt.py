@@ -1559,8 +1559,8 @@ class _Space:
         passed over as copies. Where there are too few, the anchor stands in, at a distance of 0.
         """
         _, _, groups, anchors = self.sample
-        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()  # their classes
-        before[:, 0], after[:, 1] = 0, len(groups)
+        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()
+        before[:, 0], after[:, 1] = 0, len(groups)  # the rows either side of each one's class
         near = np.tile(anchors[:, None], (2, 1, k))
         best = np.full(near.shape, np.inf, self.E.dtype)
 

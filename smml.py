@@ -1012,7 +1012,7 @@ def _weigh_columns(X: _Array, draw: _Draw, scale: _Array, limit: float, n_jobs: 
 _GIVEN_GAMMA = 0.1  # gamma is this times (pairs / columns) to the `_GAMMA_POWER`,
 _MOST_GIVEN_GAMMA = 100.0  # but no more than this
 _GIVEN_TARGETS = (0.4, 1.4)  # as shares of the pairs' mean distance
-_WILD_REACH = 1.0  # times a column's scale; a longer code such as -9999 would rule the loss
+_WILD_REACH = 1.0  # of a wild pair, in the columns' scales; or a code would rule the loss
 _LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
 _FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
 
@@ -1282,8 +1282,8 @@ class _Space:
         passed over as copies. Where there are too few, the anchor stands in, at a distance of 0.
         """
         _, _, groups, anchors = self.sample
-        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()  # their classes
-        before[:, 0], after[:, 1] = 0, len(groups)
+        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()
+        before[:, 0], after[:, 1] = 0, len(groups)  # the rows either side of each one's class
         near = np.tile(anchors[:, None], (2, 1, k))
         best = np.full(near.shape, np.inf, self.E.dtype)
 
