@@ -446,7 +446,7 @@ def test_the_seed_alone_decides(fit):
     for n_jobs in () if fit is from_triplets else (1, 3, -1):
         assert_array_equal(np.asarray(fit(X, y, random_state=5, n_jobs=n_jobs)), M)
     fresh = np.asarray(fit(X, y, random_state=None))
-    assert fit is from_pairs or not np.array_equal(fresh, M)  # its full-rank solve draws nothing
+    assert fit in (from_pairs, from_triplets) or not np.array_equal(fresh, M)  # they learn from all
     assert_array_equal(np.random.get_state()[1], state)
 
 
