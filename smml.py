@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.3.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.4.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -25,11 +25,11 @@ z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semid
     (6)  a step for (5) on a block H of U's rows       `_rotate`
     (7)  min sum(max(0, r)) + alpha |w - w0|^2         the hinge problem: `_Problem`
 
-The file has four parts. The default `fit` is `_fit_nearest` on `_batch`, both in part 3.
+The file has four parts. The default `fit` is `_fit_nearest`, at the top of part 3.
 
     1. The friendly functions.
     2. The paper: sections 2 to 4.
-    3. Beyond the paper: the batch solver, and the default pairs.
+    3. Beyond the paper: the default pairs, the batch solver, and given pairs.
     4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
@@ -38,13 +38,18 @@ Symbols
     b      a pair's target distance          s      +1 if similar, -1 if not
     r      s (z'Mz - b), the violation       gamma  the weight of the violations
     Y      Z @ U, so z'Mz is Y**2 @ w        R      the regulariser, a function of w
+    L      a factor: M is L'L                E      rows in which the metric is Euclidean
+
+    `rows` are row numbers of X, and `scale` is what its columns are divided by. A `block` is
+    the paper's K, some rows of U. A `piece` is a slice that bounds the time or memory of one call.
 
 Departures from the paper
     1. With the paper's y, the sign in (4), (5) and (7) rewards violations; s is -y.
     2. The online solver solves for w and resets the multipliers after each epoch.
-    3. The paper gives no algorithm for (7). The batch solver is this module's own.
-    4. M0 enters as a change of coordinates, after which w0 is 1.
-    5. The default pairs, targets and start are not the paper's. `PAPER` is.
+    3. A pair's step turns U by a bounded angle, and tau grows or shrinks after each epoch.
+    4. The paper gives no algorithm for (7). The batch solver is this module's own.
+    5. M0 enters as a change of coordinates, after which w0 is 1.
+    6. The default pairs, targets and start are not the paper's. `PAPER` is.
 """
 
 from __future__ import annotations
@@ -59,7 +64,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from functools import partial
-from itertools import combinations, islice
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numba
@@ -67,7 +72,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -95,10 +100,13 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     Numba finds a cached kernel's module by name. So the name goes into the cache key,
     and a module that is not a file in `sys.modules` is not cached.
     """
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
-    options["fastmath"] = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
-    registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
-    if registered and os.path.isfile(function.__code__.co_filename):
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "fastmath": {"reassoc", "contract"},  # sums may vectorise; NaN stays NaN
+    }
+    is_registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
+    if is_registered and os.path.isfile(function.__code__.co_filename):
         function.__qualname__ = f"{__name__}.{function.__qualname__}"
         try:
             return numba.njit(cache=True, **options)(function)
@@ -163,14 +171,14 @@ def fit(
     init : (d, d) array_like, optional
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
-        Directions that it ignores stay ignored; "logdet" at full rank ignores none.
+        Directions that it ignores stay ignored; a full-rank "logdet" fit drops no more.
     standardize : bool
         Take as M0 a rescaling of the columns, which makes the result free of their
         units, rather than the Euclidean distance. "nearest" then also weighs each column
         by how clearly it parts the classes.
     n_jobs : int, optional
-        Threads for the neighbour search and for blocks; -1 is every core. It never
-        changes the result.
+        Threads for the neighbour search and for blocks; -1 is every core. It changes
+        no result, except by rounding where blocks go to threads.
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
@@ -185,16 +193,24 @@ def fit(
         Symmetric and positive semidefinite, in the units of X.
     """
     data = _check_table(X)
-    nearest = _check_choice(strategy, "strategy", "nearest", "random") == "nearest"
+    _check_choice(strategy, "strategy", "nearest", "random")
     labels = _check_classes(y, len(data))
-    classes = _Classes(labels, _check_groups(groups, labels, strategy))
-    if gamma is None:
-        gamma = _NEAREST_GAMMA / data.shape[1] ** _GAMMA_POWER if nearest else _PAPER_GAMMA
-    if tol is None and not nearest:
-        tol = _PAPER_TOL
-    method = solver, loss, regularizer, block_size
+    classes = _Classes(labels, _check_groups(groups, len(data), strategy))
+    _check_spread(labels, classes.groups)
+    if strategy == "random":
+        gamma = _PAPER_GAMMA if gamma is None else gamma
+        tol = _PAPER_TOL if tol is None else tol
+    elif gamma is None:
+        gamma = _NEAREST_GAMMA / data.shape[1] ** _GAMMA_POWER
+    method = _check_method(solver, loss, regularizer, block_size)
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    return (_fit_nearest if nearest else _fit_random)(data, classes, init, standardize, plan)
+
+    if strategy == "random":
+        M = _fit_random(data, classes, init, standardize, plan)
+    else:
+        M = _fit_nearest(data, classes, init, standardize, plan)
+    _warn_if_zero(M)
+    return M
 
 
 def fit_pairs(
@@ -206,7 +222,7 @@ def fit_pairs(
     rank: int | None = None,
     solver: str = "batch",
     loss: str = "squared_hinge",
-    regularizer: str | _Regularizer = "frobenius",
+    regularizer: str | _Regularizer | None = None,
     gamma: float | None = None,
     max_iter: int = 5000,
     tol: float = 1e-3,
@@ -226,11 +242,14 @@ def fit_pairs(
         Row indices of X.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
-    targets : (m,) array_like or tuple (s, d), optional
+    targets : (m,) array_like or tuple (near, far), optional
         The squared distances under M that similar pairs should stay below and
         dissimilar ones above. By default they lie either side of the pairs' mean
         distance, and wild differences, as from a code such as -9999, are bounded. A
         standardized M0 is scaled to suit targets that you give; any other is used as it is.
+    regularizer : {"frobenius", "logdet", "trace"} or callable, optional
+        As in `solve`. The default is "logdet", which lets a faint direction grow as far as
+        the pairs ask; with the online solver it is "frobenius".
     gamma : float, optional
         As in `fit`. By default it grows with the number of pairs for each column, since
         few pairs can all be met by a metric that is wrong on new ones.
@@ -240,17 +259,27 @@ def fit_pairs(
 
     The rest is as in `fit`.
     """
+    _refuse_sparse(X)
     data = _check_table(X)
-    rows = _check_indices(pairs, "pairs", 2, len(data))
-    similar = _check_similar(labels, "labels", len(rows))
+    given = _check_indices(pairs, "pairs", 2, len(data))
+    similar = _check_similar(labels, "labels", len(given))
     b = None if targets is None else _check_targets(targets, similar)
+    if regularizer is None:
+        regularizer = "frobenius" if solver == "online" else "logdet"
     if gamma is None:
-        gamma = min(_GIVEN_GAMMA * (len(rows) / data.shape[1]) ** _GAMMA_POWER, _MOST_GIVEN_GAMMA)
-    method, tol = (solver, loss, regularizer, block_size), _check_number(tol, "tol")
+        gamma = min(_GIVEN_GAMMA * (len(given) / data.shape[1]) ** 2, _MOST_GIVEN_GAMMA)
+        trust = 1.0
+    else:
+        trust = min(_check_number(gamma, "gamma", 0), 1)  # as gamma vanishes, so must learning
+    method = _check_method(solver, loss, regularizer, block_size)
+    tol = _check_number(tol, "tol")
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    frame, problem = _given_problem(data, rows, similar, b, init, standardize, plan)
-    U, w = _start(problem, _lowered(plan, problem.Z))
-    return _minimize(_rounds(problem, U, w), plan, frame.metric)
+
+    frame, problem = _given_problem(data, given, similar, b, init, standardize, trust, plan)
+    U, w = _start(problem, _lowered_rank(plan, problem.Z))
+    M = _minimize(problem, U, w, frame)
+    _warn_if_zero(M)
+    return M
 
 
 def components(
@@ -263,17 +292,22 @@ def components(
     X spreads along them does, which is free of the columns' units and what a plot wants.
     """
     data = None if X is None else _floats(_check_rows(X))
-    C, root = _check_metric(M, "M", None if data is None else data.shape[1])
+    C, norms = _check_metric(M, "M", None if data is None else data.shape[1])
     _check_names(M=_names(M), X=_names(X))
-    L = _factor(C, root)
-    L, _ = _leading_first(L, L.T if data is None else (data - data.mean(axis=0)) @ L.T, root)
-    k = len(L) if n_components is None else _check_count(n_components, "n_components", len(C))
-    return np.pad(L[:k], ((0, k - len(L[:k])), (0, 0)))
+    L = _components(C, norms, data)
+    if n_components is None:
+        return L
+    k = _check_count(n_components, "n_components", len(C))
+    zero_rows = np.zeros((max(k - len(L), 0), len(C)))
+    return np.vstack([L[:k], zero_rows])
 
 
 def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     """Map rows to where Euclidean distance is the distance under M: ``X @ components(M).T``."""
-    return _transform(X, M)
+    data = _floats(_check_rows(X))
+    C, norms = _check_metric(M, "M", data.shape[1])
+    _check_names(M=_names(M), X=_names(X))
+    return data @ _components(C, norms).T
 
 
 # ======== 2. The paper =====================================================================
@@ -311,7 +345,7 @@ def _orthonormal(U: _Array) -> _Array:
 
 # ---- The problem: equations (2) and (3) of section 3.2, and (7) of section 5
 
-_PAIR_BLOCK = 2**19  # entries of Z that are worked on at a time
+_PAIR_PIECE = 2**19  # entries of Z that are worked on at a time
 
 
 def solve(
@@ -341,8 +375,8 @@ def solve(
     Z : (m, d) array_like
         The pairs' differences, used as they are.
     similar : (m,) array_like of bool
-    targets : (m,) array_like or tuple (s, d)
-        The paper's s for a similar pair and its d for a dissimilar one.
+    targets : (m,) array_like or tuple (near, far)
+        b: the distance that a similar pair should stay below, or a dissimilar one above.
     gamma : float
         The weight of the loss; 1 / alpha in problem (7).
     rank : int, optional
@@ -374,19 +408,17 @@ def solve(
     """
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
-    alike = _check_similar(similar, "similar", m)
-    method, tol = (solver, loss, regularizer, block_size), _check_number(tol, "tol")
+    is_similar = _check_similar(similar, "similar", m)
+    method = _check_method(solver, loss, regularizer, block_size)
+    tol = _check_number(tol, "tol")
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
-    b = _check_targets(targets, alike)
-    problem = _Problem(differences, np.where(alike, 1.0, -1.0), b, plan.gamma, plan)
-    return _minimize(_rounds(problem, *_start(problem, p)), plan, _largest_first)
 
-
-def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
-    order = np.argsort(-w, kind="stable")
-    return U[:, order], w[order]
+    s = np.where(is_similar, 1.0, -1.0)
+    problem = _Problem(differences, s, _check_targets(targets, is_similar), plan.gamma, plan)
+    U, w = _start(problem, p)
+    return _minimize(problem, U, w, frame=None)
 
 
 def _frobenius(w: _Array) -> tuple[float, _Array]:
@@ -408,15 +440,16 @@ class _Problem(NamedTuple):
     """Problem (3) or (7), as a function of w and of the pairs' distances.
 
     At the optimum of (3) each slack is as near its target as the constraint allows, so
-    the slack term is gamma times the squared violations. The hinge of (7) is rounded
-    into a parabola over violations from 0 to `width`.
+    the slack term is gamma times the squared violations. The hinge of (7) is smoothed
+    into a parabola over violations from 0 to `width`. At a width of 0 it is the true hinge,
+    which `objective` can evaluate, but whose curvature `violated` cannot give.
     """
 
     Z: _Array  # may be float32, which halves the time and the memory
     s: _Array
     b: _Array
     gamma: float
-    plan: _Plan
+    plan: _Plan  # the caller's keywords, and the random generator
     width: float = 0.0
 
     def squares(self, U: _Array) -> _Array:
@@ -427,14 +460,14 @@ class _Problem(NamedTuple):
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
-            value, gradient = self.plan.regularizer(w.copy())
+            value, gradient = self.plan.method.regularizer(w.copy())
         if not np.isfinite(gradient).all():
             value = np.inf
         return float(value), np.asarray(gradient, dtype=float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = np.maximum(self.s * (distances - self.b), 0)
-        if not self.plan.hinge:
+        if not self.plan.method.is_hinge:
             loss = np.sum(r * r)  # equation (3)
         elif self.width == 0:
             loss = np.sum(r)  # equation (7)
@@ -444,16 +477,19 @@ class _Problem(NamedTuple):
         return self.regularize(w)[0] + self.gamma * float(loss)
 
     def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
-        """Yield blocks of violated pairs, with the loss's slope and curvature in the distance."""
+        """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
         violations = self.s * (distances - self.b)
-        pairs = np.flatnonzero(violations > 0)
-        for block in _blocks(len(pairs), _PAIR_BLOCK // self.Z.shape[1]):
-            r, s = violations[pairs[block]], self.s[pairs[block]]
-            if self.plan.hinge:
-                slope, curvature = np.minimum(r / self.width, 1), (r < self.width) / self.width
+        all_pairs = np.flatnonzero(violations > 0)
+        for piece in _pieces(len(all_pairs), _PAIR_PIECE // self.Z.shape[1]):
+            pairs = all_pairs[piece]
+            r = violations[pairs]
+            if self.plan.method.is_hinge:
+                slope = np.minimum(r / self.width, 1)
+                curvature = (r < self.width) / self.width
             else:
-                slope, curvature = 2 * r, np.full(len(r), 2.0)
-            yield pairs[block], self.gamma * s * slope, self.gamma * curvature
+                slope = 2 * r
+                curvature = np.full(len(r), 2.0)
+            yield pairs, self.gamma * self.s[pairs] * slope, self.gamma * curvature
 
 
 class _State(NamedTuple):
@@ -465,25 +501,39 @@ class _State(NamedTuple):
     objective: float
 
 
-_Rounds = Iterator[tuple[_State, bool]]  # a solver's state after each round, and if it has settled
+def _minimize(
+    problem: _Problem, U: _Array, w: _Array, frame: _Frame | None, first_round: int = 1
+) -> Any:
+    """Make rounds until the objective settles or the caller stops.
+
+    Returns M in the caller's units, or ``(U, w)`` if there is no frame to give those.
+    """
+    plan = problem.plan
+    solver = _solver(problem, U, w)
+    for number in range(first_round, plan.max_iter + 1):
+        state = solver.make_round()
+        if plan.report.is_wanted:
+            result = _result(state, frame)
+            if plan.report.stops(number, result, state.objective):
+                return result
+        if solver.has_settled:
+            return _result(state, frame)
+    _warn_of_no_settling(plan)
+    return _result(state, frame)
 
 
-def _rounds(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
-    return (_online if problem.plan.online else _batch)(problem, U, w)
+def _solver(problem: _Problem, U: _Array, w: _Array) -> _Online | _Batch:
+    """Start a solver. Its `make_round` returns a new state, and sets `has_settled`."""
+    if problem.plan.method.is_online:
+        return _Online(problem, U, w)
+    return _Batch(problem, U, w)
 
 
-def _minimize(rounds: _Rounds, plan: _Plan, result: Callable[[_Array, _Array], Any]) -> Any:
-    """Run a solver until it settles or the caller stops it, and return ``result(U, w)``."""
-    for number, (state, settled) in enumerate(islice(rounds, plan.max_iter), 1):
-        if plan.report(number, partial(result, state.U, state.w), state.objective) or settled:
-            break
-        if number == plan.max_iter and plan.tol is not None:
-            message = f"the objective has not settled in {number} rounds"
-            _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
-    if not state.w.any() and result is not _largest_first:
-        message = "the metric is zero, as the regularizer outweighs the pairs"
-        _warn(f"{message}: raise gamma", UserWarning)
-    return result(state.U, state.w)
+def _result(state: _State, frame: _Frame | None) -> Any:
+    if frame is not None:
+        return frame.metric(state.U, state.w)
+    largest_first = np.argsort(-state.w, kind="stable")
+    return state.U[:, largest_first], state.w[largest_first]
 
 
 def _has_settled(history: list[float], window: int, tol: float | None) -> bool:
@@ -496,67 +546,95 @@ def _has_settled(history: list[float], window: int, tol: float | None) -> bool:
 # ---- The algorithm (section 3.3)
 
 _ONLINE_WINDOW = 30  # epochs over which the objective must have settled
-_FASTER, _SLOWER = 1.05, 0.7  # what tau is multiplied by after an epoch that helped, or did not
-_SLAB_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
-_SLAB_PAIRS = 4096
+_FASTER = 1.05  # what tau is multiplied by after an epoch that helped
+_SLOWER = 0.7  # and after one that did not
+_PIECE_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
+_PIECE_PAIRS = 4096
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
 
-def _online(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
-    """Alternate (4) and (5) over the pairs, and after each epoch yield the best state so far.
+class _Online:
+    """Alternate (4) and (5) over the pairs. A round is an epoch, and gives the best state so far.
 
-    The multipliers go stale as U turns, so each epoch ends by solving for w on all pairs,
-    which `_solve_w` of part 3 does.
+    The multipliers go stale as U turns, so each epoch ends by solving for w on all pairs with U
+    fixed. `_solve_w`, of part 3, does that.
     """
-    state = best = _solve_w(problem, U, w)
-    # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
-    reach = _squared_norms(problem.Z) * _product(problem.squares(U), state.w**2)
-    tau = 1 / (8 * problem.gamma * float(reach.mean()) + 4 * state.w.max() ** 2 + _NEGLIGIBLE)
-    history = [best.objective]
-    while True:
-        last, state = state, _solve_w(problem, *_epoch(problem, state, tau))
-        tau *= _FASTER if state.objective < last.objective else _SLOWER
-        if state.objective < best.objective:
-            best = state
-        history.append(best.objective)
-        yield best, _has_settled(history, _ONLINE_WINDOW, problem.plan.tol)
+
+    def __init__(self, problem: _Problem, U: _Array, w: _Array) -> None:
+        self.problem = problem
+        self.state = _solve_w(problem, U, w)
+        self.best = self.state
+        self.history = [self.best.objective]
+        self.has_settled = False
+
+        # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
+        w = self.state.w
+        squared_rates = _squared_norms(problem.Z) * _product(problem.squares(U), w**2)
+        curvature = 8 * problem.gamma * float(squared_rates.mean()) + 4 * w.max() ** 2
+        self.tau = 1 / (curvature + _NEGLIGIBLE)
+
+    def make_round(self) -> _State:
+        U, w = _epoch(self.problem, self.state, self.tau)
+        state = _solve_w(self.problem, U, w)
+        self.tau *= _FASTER if state.objective < self.state.objective else _SLOWER
+        self.state = state
+        if state.objective < self.best.objective:
+            self.best = state
+        self.history.append(self.best.objective)
+        self.has_settled = _has_settled(self.history, _ONLINE_WINDOW, self.problem.plan.tol)
+        return self.best
 
 
 def _epoch(problem: _Problem, state: _State, tau: float) -> tuple[_Array, _Array]:
     """Visit every pair once, in random order; return U and w."""
-    (m, d), plan = problem.Z.shape, problem.plan
-    U, k = np.array(state.U, order="C"), min(int(plan.block_size or d), d)
-    # The KKT conditions of (4) give each pair's lambda, and w before it is clipped at 0.
-    lambdas = 2 * problem.gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
-    stationary = 1 - _product(problem.squares(U).T, lambdas * problem.s) / 2
-    w = np.where(state.w > 0, state.w, np.minimum(stationary, 0))
-    pairs = np.column_stack([problem.s, problem.b, lambdas])
+    plan = problem.plan
+    m, d = problem.Z.shape
+    k = min(int(plan.method.block_size or d), d)
+    U = np.array(state.U, order="C")
 
-    steps = _pair_steps
-    if k < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
-        steps = partial(_pair_steps_on_threads, plan.n_jobs)
+    # The KKT conditions of (4) give each pair's lambda, and w before it is clipped at 0. A w
+    # that is clipped starts as far below 0 as they put it, so it must climb that far to count.
+    lambdas = 2 * problem.gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
+    by_kkt = 1 - _product(problem.squares(U).T, lambdas * problem.s) / 2
+    unclipped_w = np.where(state.w > 0, state.w, np.minimum(by_kkt, 0))
+    s_b_lambda = np.column_stack([problem.s, problem.b, lambdas])
+
     order = plan.rng.permutation(m)
-    for slab in _blocks(m, min(_SLAB_WORK // U.size, _SLAB_PAIRS)):
-        Z = _floats(problem.Z[order[slab]])
-        rows = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
-        if k < d:  # a block keeps its P, so a fixed partition would stall
-            rows = plan.rng.permuted(rows, axis=1)
-        steps(U, w, Z, pairs[order[slab]], rows, k, problem.gamma, tau)
-    return _orthonormal(U), np.maximum(w, 0)
+    for piece in _pieces(m, min(_PIECE_WORK // U.size, _PIECE_PAIRS)):
+        chosen = order[piece]
+        Z = _floats(problem.Z[chosen])
+        shuffles = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
+        if k < d:  # a block keeps its H'H, so a fixed partition would stall
+            shuffles = plan.rng.permuted(shuffles, axis=1)
+        if k < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
+            _pair_steps_on_threads(
+                U, unclipped_w, Z, s_b_lambda[chosen], shuffles, k, problem.gamma, tau, plan.n_jobs
+            )
+        else:
+            _pair_steps(U, unclipped_w, Z, s_b_lambda[chosen], shuffles, k, problem.gamma, tau)
+    return _orthonormal(U), np.maximum(unclipped_w, 0)
 
 
 @_jit
 def _pair_steps(
-    U: _Array, w: _Array, Z: _Array, pairs: _Array, rows: _Array, k: int, gamma: float, tau: float
+    U: _Array,
+    w: _Array,
+    Z: _Array,
+    s_b_lambda: _Array,
+    shuffles: _Array,
+    k: int,
+    gamma: float,
+    tau: float,
 ) -> None:
-    """Section 3.3, a pair at a time. `pairs` holds each one's s, b and lambda."""
-    for n in range(len(Z)):
-        z, pair = Z[n], pairs[n]
+    """Section 3.3, a pair at a time and in place. A w below 0 counts as 0."""
+    for t in range(len(Z)):
+        z = Z[t]
         Uz = _project(U, z)
-        if _kkt_step(w, Uz, pair, gamma) > 0:  # equation (4)
-            g = _pair_gradient(w, Uz, pair)  # of equation (5)
+        lam = _kkt_step(w, Uz, s_b_lambda[t], gamma)  # equation (4)
+        if lam > 0:
+            g = _pair_gradient(w, Uz, s_b_lambda[t, 0], lam)  # of equation (5)
             for start in range(0, len(U), k):  # with k = d, the one block is all of U
-                _rotate(U, rows[n, start : start + k], z, g, tau)  # equations (6) and (1)
+                _rotate(U, shuffles[t, start : start + k], z, g, tau)  # equations (6) and (1)
 
 
 @_jit
@@ -571,13 +649,14 @@ def _project(U: _Array, z: _Array) -> _Array:
 
 @_jit
 def _kkt_step(w: _Array, Uz: _Array, pair: _Array, gamma: float) -> float:
-    """Equation (4): move one pair's lambda, and with it w and its slack xi; return lambda.
+    """Equation (4): move one pair's lambda, and with it w, in place, and xi; return lambda.
 
     The KKT conditions are ``xi = b + s lambda / (2 gamma)`` and ``w = w0 - sum(lambda s
     (U'z)^2) / 2``. Lambda moves until z'Mz meets xi, but stays at least 0. A w below 0 counts as 0.
     """
-    s, b, lam = pair[0], pair[1], pair[2]
-    distance = stiffness = 0.0
+    s, b, lam = pair
+    distance = 0.0
+    stiffness = 0.0
     for j in range(len(w)):
         distance += max(w[j], 0.0) * Uz[j] ** 2
         stiffness += Uz[j] ** 4
@@ -585,17 +664,16 @@ def _kkt_step(w: _Array, Uz: _Array, pair: _Array, gamma: float) -> float:
     change = max(2 * s * (distance - xi) / (stiffness + 1 / gamma), -lam)
     for j in range(len(w)):
         w[j] -= change * s * Uz[j] ** 2 / 2
-    pair[2] = lam + change
-    return pair[2]
+    return lam + change
 
 
 @_jit
-def _pair_gradient(w: _Array, Uz: _Array, pair: _Array) -> _Array:
+def _pair_gradient(w: _Array, Uz: _Array, s: float, lam: float) -> _Array:
     """Equation (5) minimises ``lambda s (z'U Diag(w) U'z - xi)`` over U.
 
     Its gradient is ``G = z g'``, with ``g = 2 lambda s Diag(w) U'z``. Return g.
     """
-    s, lam, g = pair[0], pair[2], np.empty(len(w))
+    g = np.empty(len(w))
     for j in range(len(w)):
         g[j] = 2 * lam * s * max(w[j], 0.0) * Uz[j]
     return g
@@ -605,25 +683,33 @@ def _pair_gradient(w: _Array, Uz: _Array, pair: _Array) -> _Array:
 def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
     """Equation (6): step on H, the rows K of U, against the gradient ``G = z g'``.
 
-    (6) writes H as ``V P^1/2 [I R]`` and moves only V, by equation (1). Written for H, that is
+    (6) writes H as V times a fixed matrix, and moves only V, by (1). Written for H, that is
 
         H_new = (I + tau/2 A)^-1 (I - tau/2 A) H,     A = G H' - H G' = z v' - v z',     v = H g,
 
     with z and G cut to the rows K. So ``H_new = H - tau A W``, where ``(I + tau/2 A) W = H``.
     """
     p = len(g)
-    v, zH, vH = np.empty(len(U)), np.zeros(p), np.zeros(p)
-    zz = zv = vv = 0.0
+    v = np.empty(len(U))
+    zH = np.zeros(p)
+    vH = np.zeros(p)
+    zz = 0.0
+    zv = 0.0
+    vv = 0.0
     for i in K:
         v[i] = _dot(U[i], g)
-        zz, zv, vv = zz + z[i] * z[i], zv + z[i] * v[i], vv + v[i] * v[i]
+        zz += z[i] * z[i]
+        zv += z[i] * v[i]
+        vv += v[i] * v[i]
         for j in range(p):
             zH[j] += z[i] * U[i, j]
             vH[j] += v[i] * U[i, j]
     tau /= max(tau * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
 
     # A W needs only z'W and v'W. Multiplying W's equation by z' and by v' gives a 2 x 2 system.
-    h, zW, vW = tau / 2, np.empty(p), np.empty(p)
+    h = tau / 2
+    zW = np.empty(p)
+    vW = np.empty(p)
     determinant = 1 + h * h * (zz * vv - zv * zv)
     for j in range(p):
         zW[j] = ((1 + h * zv) * zH[j] - h * zz * vH[j]) / determinant
@@ -633,20 +719,32 @@ def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
             U[i, j] -= tau * (z[i] * vW[j] - v[i] * zW[j])  # H - tau A W
 
 
-def _pair_steps_on_threads(threads: int, *arguments: Any) -> None:
+def _pair_steps_on_threads(
+    U: _Array,
+    w: _Array,
+    Z: _Array,
+    s_b_lambda: _Array,
+    shuffles: _Array,
+    k: int,
+    gamma: float,
+    tau: float,
+    threads: int,
+) -> None:
     """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
-    U, w, Z, pairs, rows, k, gamma, tau = arguments
-
-    def rotate(order: _Array, z: _Array, g: _Array, thread: int) -> None:
-        for block in _blocks(len(U), k)[thread::threads]:
-            _rotate(U, order[block], z, g, tau)
-
     with ThreadPoolExecutor(threads) as pool:
-        for z, pair, order in zip(Z, pairs, rows, strict=True):
+        for z, pair, shuffle in zip(Z, s_b_lambda, shuffles, strict=True):
             Uz = _project(U, z)
-            if _kkt_step(w, Uz, pair, gamma) > 0:
-                g = _pair_gradient(w, Uz, pair)
-                list(pool.map(partial(rotate, order, z, g), range(threads)))
+            lam = _kkt_step(w, Uz, pair, gamma)
+            if lam > 0:
+                g = _pair_gradient(w, Uz, pair[0], lam)
+                blocks = [shuffle[start : start + k] for start in range(0, len(U), k)]
+                shares = [blocks[thread::threads] for thread in range(threads)]
+                list(pool.map(partial(_rotate_blocks, U, z, g, tau), shares))
+
+
+def _rotate_blocks(U: _Array, z: _Array, g: _Array, tau: float, blocks: list[_Array]) -> None:
+    for K in blocks:
+        _rotate(U, K, z, g, tau)
 
 
 # ---- The experiments' pairs (section 4): strategy="random"
@@ -655,70 +753,224 @@ _PAPER_PAIRS = 900  # table 1
 _PAPER_ROWS = 4096  # that they are drawn from
 _PAPER_GAMMA = 1000.0
 _PAPER_TOL = 0.01
+_TARGET_PERCENTILES = (1, 99)  # of all distances; the targets of the two kinds of pair
 
 
 def _fit_random(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
     """Solve on random pairs, half of each kind, with percentile targets and a random U."""
     frame = _frame(_by_column(_standard_deviation, X), init, standardize)
     sample = classes.draw(_PAPER_ROWS, plan.rng)
-    E = frame.rows(_centred(X[sample.rows]))
-    i, j, k = _random_triplets(sample, _PAPER_PAIRS, plan.rng).T
+    E = frame.coordinates(_centred(X[sample.rows]))
+    d = E.shape[1]
+
+    anchors, classmates, others = _random_triplets(sample.labels, _PAPER_PAIRS, plan.rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
-    Z = E[i] - E[np.where(similar, j, k)]
-    near, far = _distance_percentiles(E, (1, 99), plan.rng)
+    Z = E[anchors] - E[np.where(similar, classmates, others)]
+    near, far = _distance_percentiles(E, _TARGET_PERCENTILES, plan.rng)
     b = np.where(similar, near, far)
-    unit = b.mean() or _squared_norms(Z).mean() or 1.0
-    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan, E.shape[1])
-    p = _lowered(plan, E - E[0])
-    U = np.linalg.qr(plan.rng.standard_normal((E.shape[1], p)))[0]
-    return _minimize(_rounds(problem, U, np.ones(p)), plan, frame.metric)
+    unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
+    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan, d)
+
+    p = _lowered_rank(plan, E - E[0])
+    U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
+    return _minimize(problem, U, np.ones(p), frame)
 
 
 # ======== 3. Beyond the paper ==============================================================
 
+# ---- The default fit: strategy="nearest"
+
+# One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
+_NEAREST_GAMMA = 70_000.0  # gamma is this
+_GAMMA_POWER = 1.5  # over d to this power
+_SAMPLE_ROWS = 1792  # among which neighbours are sought
+_ANCHORS = 1024  # those of them whose neighbours are sought
+_PICKS = 6  # times that pairs are picked
+_PAIRS = 2  # of each kind for an anchor: the first of its `_NEIGHBOURS`
+_GAP = 0.6  # targets lie this share below and above an anchor's own radius
+_EVENNESS = 0.7  # see `_nearest_pairs`
+_COLUMN_LIMIT = 0.1  # see `_weigh_columns`
+_LEAST_PICKING_RANK = 32
+
+
+class _Pairs(NamedTuple):
+    Z: _Array
+    similar: _Array
+    b: _Array
+
+
+def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
+    """Add near pairs under the current metric, make one round, and again; then solve.
+
+    Earlier pairs are kept, so that the rows which one round pushed apart do not return.
+    A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
+    """
+    d = X.shape[1]
+    frame = _weighed_frame(X, classes, init, standardize, plan)
+    sample = _draw(classes, plan.rng)
+    E = frame.coordinates(_centred(X[sample.rows]))  # which will judge the rank, and cut to it
+    p = _lowered_rank(plan, E - E[0])
+    picking_rank = min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1])
+
+    picks = [_nearest_pairs(X, _draw(classes, plan.rng), frame, None, plan.n_jobs)]
+    problem = _joined_problem(picks, plan, d)
+    U, w = _start(problem, picking_rank)
+
+    for number in range(1, _PICKS):
+        state = _solver(problem, U, w).make_round()
+        U = state.U
+        w = state.w
+        if plan.report.is_wanted:
+            M = frame.metric(*_cut(U, w, E, p))
+            if plan.report.stops(number, M, state.objective):
+                return M
+        if number == plan.max_iter:
+            _warn_of_no_settling(plan)
+            return frame.metric(*_cut(U, w, E, p))
+        picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, state, plan.n_jobs))
+        problem = _joined_problem(picks, plan, d)
+
+    U, w = _cut(U, w, E, p)
+    return _minimize(problem, U, w, frame, first_round=_PICKS)
+
+
+def _weighed_frame(
+    X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan
+) -> _Frame:
+    """Choose M0: `init`, or else the columns' scale, weighed by how they part the classes."""
+    scale = _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X)
+    if standardize and init is None:
+        limit = _COLUMN_LIMIT * min(plan.gamma, 1)  # as gamma vanishes, labels must not count
+        for _ in range(_COLUMN_TESTS):
+            scale = _weigh_columns(X, [_draw(classes, plan.rng)], scale, limit, plan.n_jobs)
+    return _frame(scale, init, standardize).within_span(X, plan.rank)
+
+
+def _draw(classes: _Classes, rng: np.random.Generator) -> _Sample:
+    """Draw a sample, and keep only some of its anchors."""
+    sample = classes.draw(_SAMPLE_ROWS, rng)
+    kept = _Classes(sample.labels[sample.anchors]).draw_rows(_ANCHORS, rng)
+    return sample._replace(anchors=sample.anchors[kept])
+
+
+def _nearest_pairs(
+    X: _Array, sample: _Sample, frame: _Frame, state: _State | None, n_jobs: int
+) -> _Pairs:
+    """Pair anchors with their nearest rows of both kinds, under the state's metric or M0.
+
+    An anchor's radius lies midway between its last similar and its first dissimilar partner.
+    """
+    framed = frame.coordinates(_centred(X[sample.rows]))
+    framed = _shrunk_to_one(_centred(framed))
+    E = framed
+    if state is not None and state.w.any():
+        E = framed @ (state.U * np.sqrt(state.w))
+    _, neighbours = _search(_Space(E, sample, n_jobs))
+    found = neighbours.found
+    P = neighbours.distances[:, _SIMILAR]
+    Q = neighbours.distances[:, _DISSIMILAR]
+    last_partner = P[:, :_PAIRS].max(axis=1, where=found[:, _SIMILAR, :_PAIRS], initial=0)
+    radius = (last_partner + Q[:, 0]) / 2
+
+    # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
+    is_trusted = P[:, 0] <= Q.max(axis=1, where=found[:, _DISSIMILAR], initial=0)
+    if not is_trusted.any():  # one pair that any metric meets
+        return _Pairs(np.zeros((1, framed.shape[1]), np.float32), np.ones(1, bool), np.ones(1))
+    # One with a wild radius may hold a code such as -9999.
+    is_trusted &= radius <= _WILD**2 * np.median(radius[is_trusted])
+    anchors = neighbours.anchors[is_trusted]
+    near = neighbours.near[is_trusted]
+    found = found[is_trusted]
+    radius = radius[is_trusted]
+
+    # Each anchor's distances get a unit of their own, or far anchors would rule the squared
+    # loss. Adding the median keeps anchors in crowded places from ruling it instead.
+    unit = _EVENNESS * radius + np.median(radius)
+    unit *= np.mean(radius / unit)
+    a, kind, nth = np.nonzero(found[:, :, :_PAIRS])
+    Z = (framed[anchors[a]] - framed[near[a, kind, nth]]) / np.sqrt(unit)[a, None]
+    similar = kind == _SIMILAR
+    b = np.where(similar, 1 - _GAP, 1 + _GAP) * (radius / unit)[a]
+    return _Pairs(Z.astype(np.float32), similar, b)
+
+
+def _joined_problem(picks: list[_Pairs], plan: _Plan, d: int) -> _Problem:
+    Z = np.concatenate([pick.Z for pick in picks])
+    similar = np.concatenate([pick.similar for pick in picks])
+    b = np.concatenate([pick.b for pick in picks])
+    return _per_pair(Z, similar, b, plan, d)
+
+
+def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
+    """Keep the p directions along which the rows E spread most under the metric."""
+    if len(w) == p:
+        return U, w
+    factor = U * np.sqrt(w)
+    _, axes = np.linalg.eigh(np.cov(E @ factor, rowvar=False))
+    U, singular_values, _ = np.linalg.svd(factor @ axes[:, -p:], full_matrices=False)
+    return U, singular_values**2
+
+
 # ---- The batch solver
 
 _BATCH_WINDOW = 5  # rounds over which the objective must have settled
-_FIRST_WIDTH = 0.15  # of the hinge's rounding, as a share of a distance plus a target
+_FIRST_WIDTH = 0.15  # of the hinge's smoothing, as a share of a distance plus a target
 _NARROWING = 0.3  # of that width, each time the solver settles
-_GAP_TOL, _GAP_RANGE = 30, (1e-9, 0.1)  # the rounding may cost this many times tol, within these
-_START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen
+_SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
+_SMOOTHING_RANGE = (1e-9, 0.1)  # as a share of the objective within these
+_START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen,
+_START_CHOICES = 4  # and otherwise this many for each column of U
+_START_PASSES = 2  # of the subspace iteration that finds them
 _ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver
 _TRIES = 20  # of a line search
 _TAU_GROWTH = 1.5  # a search on U starts at this many times the last step,
 _LEAST_CUT = 0.1  # and each further try is at least this share of the one before
 _NEWTON_STEPS = 3
-_NEWTON_TOL = (0.01, 1e-4)  # those steps end at this share of `tol`, but at no less than this
+_NEWTON_SHARE = 0.01  # those steps end at this share of `tol`, or at this if there is none,
+_LEAST_NEWTON_TOL = 1e-4  # but at no less than this
 _DIFFERENCE = 1e-6  # the relative step that measures R's curvature
 _DAMPING = 0.1  # bounds a Newton step where the objective is flat
 _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
 _LEAST_CURVATURE = 1e-9  # as a share of the mean one
 
 
-def _batch(problem: _Problem, U: _Array, w: _Array) -> _Rounds:
+class _Batch:
     """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
 
-    The hinge is solved through ever narrower roundings. A rounded hinge lies below the
-    true one, so the gap between the two bounds what further narrowing can gain.
+    The hinge is solved through ever narrower smoothings. A smoothed hinge lies below the
+    true one, so the difference between the two bounds what further narrowing can gain.
     """
-    true, tol = problem, problem.plan.tol
-    if problem.plan.hinge:
-        size = float(np.mean(problem.b + _product(problem.squares(U), w)))
-        problem = problem._replace(width=_FIRST_WIDTH * size + _NEGLIGIBLE)
-    state = _solve_w(problem, U, w)
-    history, tau = [state.objective], 1.0
-    while True:
-        state, tau = _u_step(problem, _align(problem, state), min(_TAU_GROWTH * tau, 1))
-        history.append(state.objective)
-        settled = _has_settled(history, _BATCH_WINDOW, tol)
-        objective = true.objective(state.distances, state.w)
-        gap = objective - state.objective
-        tight = tol is None or gap <= np.clip(_GAP_TOL * tol, *_GAP_RANGE) * abs(objective)
-        yield state._replace(objective=objective), settled and tight
-        if settled:
-            problem = problem._replace(width=_NARROWING * problem.width)
-            state = _solve_w(problem, state.U, state.w)
-            history = [state.objective]
+
+    def __init__(self, problem: _Problem, U: _Array, w: _Array) -> None:
+        self.problem = problem
+        self.tau = 1.0
+        self.has_settled = False
+        width = 0.0
+        if problem.plan.method.is_hinge:
+            size = float(np.mean(problem.b + _product(problem.squares(U), w)))
+            width = _FIRST_WIDTH * size + _NEGLIGIBLE
+        self.begin(width, U, w)
+
+    def begin(self, width: float, U: _Array, w: _Array) -> None:
+        """Start on the problem with this smoothing."""
+        self.smoothed = self.problem._replace(width=width)
+        self.state = _solve_w(self.smoothed, U, w)
+        self.history = [self.state.objective]
+
+    def make_round(self) -> _State:
+        tol = self.problem.plan.tol
+        if _has_settled(self.history, _BATCH_WINDOW, tol):
+            self.begin(_NARROWING * self.smoothed.width, self.state.U, self.state.w)
+        aligned = _align(self.smoothed, self.state)
+        self.state, self.tau = _u_step(self.smoothed, aligned, min(_TAU_GROWTH * self.tau, 1))
+        self.history.append(self.state.objective)
+
+        objective = self.problem.objective(self.state.distances, self.state.w)
+        self.has_settled = _has_settled(self.history, _BATCH_WINDOW, tol)
+        if tol is not None:
+            allowed = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE) * abs(objective)
+            self.has_settled &= objective - self.state.objective <= allowed
+        return self.state._replace(objective=objective)
 
 
 def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
@@ -727,24 +979,27 @@ def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
     At low rank they are sought among the differences' leading directions, which keeps
     d x d matrices out, and the p along which the loss falls fastest are taken.
     """
-    Z, d = problem.Z, problem.Z.shape[1]
-    k = min(max(4 * p, _START_DIRECTIONS), d)
-    if k == d:
-        Q = np.eye(d)
+    Z = problem.Z
+    d = Z.shape[1]
+    count = min(max(_START_CHOICES * p, _START_DIRECTIONS), d)
+    if count == d:
+        basis = np.eye(d)
     else:
-        Q = problem.plan.rng.standard_normal((d, k))
-        for _ in range(2):
-            Q = np.linalg.qr(_floats(Z.T @ _product(Z, Q)))[0]
-    distances = problem.squares(Q).sum(axis=1) * p / k  # the mean over all rank-p starts
-    S = _loss_gradient(problem._replace(width=_NEGLIGIBLE), Q, distances)
-    return Q @ np.linalg.eigh(S)[1][:, :p], np.ones(p)
+        basis = problem.plan.rng.standard_normal((d, count))
+        for _ in range(_START_PASSES):
+            basis = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))[0]
+    distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
+    barely_smoothed = problem._replace(width=_NEGLIGIBLE)
+    S = _loss_gradient(barely_smoothed, basis, distances)
+    _, axes = np.linalg.eigh(S)
+    return basis @ axes[:, :p], np.ones(p)
 
 
-def _loss_gradient(problem: _Problem, Q: _Array, distances: _Array) -> _Array:
-    """Return the loss's gradient in M, ``sum(slope z z')``, in the coordinates Q."""
-    S = np.zeros((Q.shape[1], Q.shape[1]))
+def _loss_gradient(problem: _Problem, basis: _Array, distances: _Array) -> _Array:
+    """Return S, the loss's gradient in M, ``sum(slope z z')``, in the coordinates of a basis."""
+    S = np.zeros((basis.shape[1], basis.shape[1]))
     for pairs, slope, _ in problem.violated(distances):
-        Y = _product(problem.Z[pairs], Q)
+        Y = _product(problem.Z[pairs], basis)
         S += Y.T @ _weighted(Y, slope)
     return S
 
@@ -754,7 +1009,8 @@ def _align(problem: _Problem, state: _State) -> _State:
 
     U has no gradient among them, so a mix of them that would help could stay hidden.
     """
-    idle, U = state.w == 0, state.U.copy()
+    U = state.U.copy()
+    idle = state.w == 0
     if idle.sum() > 1:
         S = _loss_gradient(problem, U[:, idle], state.distances)
         U[:, idle] = U[:, idle] @ np.linalg.eigh(S)[1]
@@ -764,20 +1020,17 @@ def _align(problem: _Problem, state: _State) -> _State:
 def _solve_w(problem: _Problem, U: _Array, w: _Array) -> _State:
     """With U fixed, minimise over w >= 0 by Newton steps."""
     squares = problem.squares(U)
+    tol = _NEWTON_SHARE
+    if problem.plan.tol is not None:
+        tol = max(_NEWTON_SHARE * problem.plan.tol, _LEAST_NEWTON_TOL)
 
-    def state_at(w: _Array) -> _State:
-        distances = _floats(_product(squares, w))
-        return _State(U, w, distances, problem.objective(distances, w))
-
-    state = state_at(w)
-    share, least = _NEWTON_TOL
-    tol = share if problem.plan.tol is None else max(share * problem.plan.tol, least)
+    state = _state_at(problem, U, squares, w)
     for _ in range(_NEWTON_STEPS):
         gradient, step = _newton_step(problem, squares, state)
         promise = -gradient @ step
-        for t in 0.5 ** np.arange(_TRIES):
-            trial = state_at(np.maximum(state.w + t * step, 0))
-            if trial.objective <= state.objective - _ARMIJO * t * promise:
+        for share in 0.5 ** np.arange(_TRIES):
+            trial = _state_at(problem, U, squares, np.maximum(state.w + share * step, 0))
+            if trial.objective <= state.objective - _ARMIJO * share * promise:
                 break
         else:
             return state
@@ -787,30 +1040,42 @@ def _solve_w(problem: _Problem, U: _Array, w: _Array) -> _State:
     return state
 
 
+def _state_at(problem: _Problem, U: _Array, squares: _Array, w: _Array) -> _State:
+    distances = _floats(_product(squares, w))
+    return _State(U, w, distances, problem.objective(distances, w))
+
+
 def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Array, _Array]:
     """Return the gradient in w, and the Newton step with those that would pass 0 held there."""
     w = state.w
-    pull = problem.regularize(w)[1]
-    gradient, H = pull.copy(), np.zeros((len(w), len(w)))
+    _, R_gradient = problem.regularize(w)
+    gradient = R_gradient.copy()
+    hessian = np.zeros((len(w), len(w)))
     for pairs, slope, curvature in problem.violated(state.distances):
-        A = squares[pairs]
-        gradient += _product(A.T, slope)
-        A = _weighted(A, np.sqrt(curvature))
-        H += A.T @ A
+        own_squares = squares[pairs]
+        gradient += _product(own_squares.T, slope)
+        curved = _weighted(own_squares, np.sqrt(curvature))
+        hessian += curved.T @ curved
+
     nudge = _DIFFERENCE * (w + _DIFFERENCE)
-    bend = np.abs(problem.regularize(w + nudge)[1] - pull) / nudge  # R's curvature
-    free = (w > 0) | (gradient < 0)
-    damping = _DAMPING * np.abs(gradient) * free / (w + w.mean() + _NEGLIGIBLE)
-    H += np.diag(bend + damping + _rounding(squares) * H.diagonal() + _NEGLIGIBLE)
-    while True:
-        step = np.where(free, 0.0, -w)
-        step[free] = np.linalg.solve(H[free][:, free], -(gradient + H @ step)[free])
-        below = w + step < 0
-        if not below.any():
+    _, nudged_gradient = problem.regularize(w + nudge)
+    R_curvature = np.abs(nudged_gradient - R_gradient) / nudge
+    is_free = (w > 0) | (gradient < 0)
+    reach = w + (w.mean() or 1.0)  # if all w are 0, they must still be able to leave it
+    damping = _DAMPING * np.abs(gradient) * is_free / (reach + _NEGLIGIBLE)
+    rounding = _rounding(squares) * hessian.diagonal()
+    hessian += np.diag(R_curvature + damping + rounding + _NEGLIGIBLE)
+
+    while True:  # each pass holds at least one more w at 0
+        step = np.where(is_free, 0.0, -w)
+        remaining = gradient + hessian @ step
+        step[is_free] = np.linalg.solve(hessian[is_free][:, is_free], -remaining[is_free])
+        passes_zero = w + step < 0
+        if not passes_zero.any():
             break
-        free &= ~below
+        is_free &= ~passes_zero
     if gradient @ step >= 0:  # holding too many spoiled it; each w alone still descends
-        step = np.maximum(-gradient / H.diagonal(), -w)
+        step = np.maximum(-gradient / hessian.diagonal(), -w)
     return gradient, step
 
 
@@ -819,11 +1084,13 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
 
     Returns the new state, and the tau that reached it.
     """
-    U, w, p = state.U, state.w, len(state.w)
+    U = state.U
+    w = state.w
+    d, p = U.shape
     gradient, curvature = _u_gradient(problem, state)
     move = gradient / curvature
     G = U @ move[:p] / 2  # (G U' - U G') U is then the move
-    if p < len(U):
+    if p < d:
         G += move[p:]
     slope = np.sum(gradient * move)
     for _ in range(_TRIES):
@@ -840,8 +1107,8 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
 def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     """Return the gradient in U's moves, and an estimate of each move's curvature.
 
-    A move is ``U @ Omega + K``. Omega, (p, p) and skew, turns columns into each other. K,
-    (d, p), tilts them out of U's span. Both results stack Omega's part on K's, which is
+    A move is ``U @ Omega + N``. Omega, (p, p) and skew, turns columns into each other. N,
+    (d, p), tilts them out of U's span. Both results stack Omega's part on N's, which is
     absent at full rank. Below, sums run over the pairs, and ``S = sum(slope y y')``.
 
     Turning columns i and j by an angle t changes a distance, to second order, by
@@ -855,124 +1122,42 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     over all such directions. Each curvature is made positive and raised by twice the
     gradient, which keeps every angle below one half.
     """
-    U, w, (d, p) = state.U, state.w, state.U.shape
-    S, stiffness = np.zeros((p, p)), np.zeros((p, p))
-    ZY, rest_stiffness, S_rest = np.zeros((d, p)), np.zeros(p), 0.0
-    for pairs, slope, curvature in problem.violated(state.distances):
+    U = state.U
+    w = state.w
+    d, p = U.shape
+    S = np.zeros((p, p))
+    stiffness = np.zeros((p, p))  # sum(curvature y_i^2 y_j^2)
+    ZY = np.zeros((d, p))  # sum(slope z y')
+    S_rest = 0.0
+    rest_stiffness = np.zeros(p)
+    for pairs, slope, loss_curvature in problem.violated(state.distances):
         Z = problem.Z[pairs]
         Y = _product(Z, U)
-        sloped, curved = _weighted(Y, slope), _weighted(Y * Y, np.sqrt(curvature))
+        sloped = _weighted(Y, slope)
+        curved = _weighted(Y * Y, np.sqrt(loss_curvature))
         S += Y.T @ sloped
         stiffness += curved.T @ curved
         if p < d:
             rest = (_squared_norms(Z) - _squared_norms(Y)).clip(0) / (d - p)
             ZY += Z.T @ sloped
-            rest_stiffness += _product(curved.T, np.sqrt(curvature) * rest)
             S_rest += slope @ rest
+            rest_stiffness += _product(curved.T, np.sqrt(loss_curvature) * rest)
 
-    gap, S_jj = w - w[:, None], S.diagonal()
+    # Turning columns into each other.
+    gap = w - w[:, None]
+    S_jj = S.diagonal()
     gradient = gap * S
     curvature = 2 * (gap**2 + _LEAST_GAP * w.mean() ** 2) * stiffness
     curvature += np.abs(gap * (S_jj[:, None] - S_jj)) + 2 * np.abs(gradient)
+
+    # Tilting them out of the span.
     if p < d:
-        tilt = 2 * w * (ZY - U @ S)
-        each = 4 * w**2 * rest_stiffness + 2 * w * np.abs(S_rest - S_jj)
-        each += 2 * np.linalg.norm(tilt, axis=0)
-        gradient = np.vstack([gradient, tilt])
-        curvature = np.vstack([curvature, np.broadcast_to(each, tilt.shape)])
+        tilt_gradient = 2 * w * (ZY - U @ S)
+        tilt_curvature = 4 * w**2 * rest_stiffness + 2 * w * np.abs(S_rest - S_jj)
+        tilt_curvature += 2 * np.linalg.norm(tilt_gradient, axis=0)
+        gradient = np.vstack([gradient, tilt_gradient])
+        curvature = np.vstack([curvature, np.broadcast_to(tilt_curvature, (d, p))])
     return gradient, curvature + _LEAST_CURVATURE * curvature.mean() + _NEGLIGIBLE
-
-
-# ---- The default pairs: strategy="nearest"
-
-# One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
-_NEAREST_GAMMA, _GAMMA_POWER = 70_000.0, 1.5  # gamma is this over d to this power
-_SAMPLE_ROWS = 1792  # among which neighbours are sought
-_ANCHORS = 1024  # those of them whose neighbours are sought
-_PICKS = 6  # times that pairs are picked
-_PAIRS = 2  # of each kind for an anchor
-_GAP = 0.6  # targets lie this share below and above an anchor's own scale
-_EVENNESS = 0.7  # see `_nearest_pairs`
-_COLUMN_LIMIT = 0.1  # see `_weigh_columns`
-_LEAST_PICKING_RANK = 32
-
-
-def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
-    """Add near pairs under the current metric, make one round, and again; then solve.
-
-    Earlier pairs are kept, so that the rows which one round pushed apart do not return.
-    A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
-    """
-
-    def draw() -> _Sample:
-        sample = classes.draw(_SAMPLE_ROWS, plan.rng)
-        chosen = _Classes(sample.labels[sample.anchors]).sample(_ANCHORS, plan.rng)
-        return sample._replace(anchors=sample.anchors[chosen])
-
-    scale = _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X)
-    if standardize and init is None:
-        limit = _COLUMN_LIMIT * min(plan.gamma, 1)  # as gamma vanishes, labels must not count
-        scale = _weigh_columns(X, draw, scale, limit, plan.n_jobs)
-    frame = _frame(scale, init, standardize).within_span(X, plan.rank)
-    rows = frame.rows(_centred(X[draw().rows]))
-    p = _lowered(plan, rows - rows[0])
-    picks = []
-
-    def pick(root: _Array | None) -> _Problem:
-        picks.append(_nearest_pairs(X, draw(), frame, root, plan.n_jobs))
-        Z, similar, b = map(np.concatenate, zip(*picks, strict=True))
-        return _per_pair(Z, similar, b, plan, X.shape[1])
-
-    def rounds() -> _Rounds:
-        problem = pick(None)
-        U, w = _start(problem, min(max(2 * p, _LEAST_PICKING_RANK), rows.shape[1]))
-        for _ in range(_PICKS - 1):
-            state, _ = next(_rounds(problem, U, w))
-            yield state, False
-            U, w = state.U, state.w
-            problem = pick(U * np.sqrt(w) if w.any() else None)
-        yield from _rounds(problem, *_cut(U, w, rows, p))
-
-    return _minimize(rounds(), plan, lambda U, w: frame.metric(*_cut(U, w, rows, p)))
-
-
-def _nearest_pairs(
-    X: _Array, sample: _Sample, frame: _Frame, root: _Array | None, n_jobs: int
-) -> tuple[_Array, _Array, _Array]:
-    """Pair anchors with their nearest rows of both kinds; return Z, similar and the targets.
-
-    The metric so far is ``root @ root.T``, or M0 if `root` is None. An anchor's scale lies
-    midway between its last similar and its first dissimilar partner.
-    """
-    rows = _standardized(frame.rows(_centred(X[sample.rows])), np.ones(1))
-    E = rows if root is None else rows @ root
-    anchors, near, D = _near_rows(_Space(E, sample, n_jobs))
-    scale = (D[:, _SIMILAR, :_PAIRS].max(axis=1) + D[:, _DISSIMILAR, 0]) / 2
-    # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
-    trusted = D[:, _SIMILAR, 0] <= D[:, _DISSIMILAR].max(axis=1)
-    if not trusted.any():
-        return np.zeros((1, rows.shape[1]), np.float32), np.ones(1, bool), np.ones(1)
-    trusted &= scale <= _WILD**2 * np.median(scale[trusted])  # or it may hold a code such as -9999
-    anchors, near, scale = anchors[trusted], near[trusted, :, :_PAIRS], scale[trusted]
-
-    # Each anchor's distances get a unit of their own, or far anchors would rule the squared
-    # loss. Adding the median keeps anchors in crowded places from ruling it instead.
-    unit = _EVENNESS * scale + np.median(scale)
-    unit *= np.mean(scale / unit)
-    a, kind, nth = np.nonzero(near != anchors[:, None, None])
-    Z = (rows[anchors[a]] - rows[near[a, kind, nth]]) / np.sqrt(unit)[a, None]
-    similar = kind == _SIMILAR
-    return Z.astype(np.float32), similar, np.where(similar, 1 - _GAP, 1 + _GAP) * (scale / unit)[a]
-
-
-def _cut(U: _Array, w: _Array, rows: _Array, p: int) -> tuple[_Array, _Array]:
-    """Keep the p directions along which the rows spread most under the metric."""
-    if len(w) == p:
-        return U, w
-    root = U * np.sqrt(w)
-    leading = np.linalg.eigh(np.cov(rows @ root, rowvar=False))[1][:, -p:]
-    U, values, _ = np.linalg.svd(root @ leading, full_matrices=False)
-    return U, values**2
 
 
 # ---- Weighing the columns, the same in both modules
@@ -982,34 +1167,47 @@ _CHANCE = 3.0  # standard errors of evidence that are put down to chance
 _EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
 
 
-def _weigh_columns(X: _Array, draw: _Draw, scale: _Array, limit: float, n_jobs: int) -> _Array:
-    """Give more weight to columns that clearly part the classes, and less to the others.
+def _weigh_columns(
+    X: _Array, samples: list[_Sample], scale: _Array, limit: float, n_jobs: int
+) -> _Array:
+    """Return a scale that gives more weight to the columns that clearly part the classes.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
     number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. No round changes the logarithm of a scale by more than `limit`.
+    would fit the noise first. The logarithm of a scale changes by at most `limit`.
     """
-    for _ in range(_COLUMN_TESTS):
-        sample = draw()
-        space = _Space(_standardized(X[sample.rows], scale), sample, n_jobs)
-        anchors, near, D = _near_rows(space)
-        if not len(anchors):
-            continue
-        own, sums = space.E[anchors], np.zeros((2, len(anchors), len(scale)), space.E.dtype)
-        for kind, nth in np.ndindex(near.shape[1:]):
-            sums[kind] += (own - space.E[near[:, kind, nth]]) ** 2
-        shares = sums / D.sum(axis=2).T[:, :, None]  # (kind, anchor, column)
-        gain = shares[_DISSIMILAR] - shares[_SIMILAR]
-        t = gain.mean(axis=0) * np.sqrt(len(gain)) / (gain.std(axis=0) + _NEGLIGIBLE)
-        evidence = t - t.clip(-_CHANCE, _CHANCE)
-        scale = scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
-    return scale
+    gains = []
+    for sample in samples:
+        E, neighbours = _search(_Space(_standardized(X[sample.rows], scale), sample, n_jobs))
+        shares = _column_squares(E, neighbours.anchors, neighbours.near)
+        shares /= shares.sum(axis=2, keepdims=True)
+        gains.append(shares[:, _DISSIMILAR] - shares[:, _SIMILAR])
+    gain = np.concatenate(gains)  # (anchors, columns)
+    if not len(gain):
+        return scale
+    standard_error = gain.std(axis=0, dtype=float) / np.sqrt(len(gain))
+    t = gain.mean(axis=0, dtype=float) / (standard_error + _NEGLIGIBLE)
+    evidence = t - t.clip(-_CHANCE, _CHANCE)
+    return scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+
+
+@_jit
+def _column_squares(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Sum the squared differences from each anchor's near rows, as (anchors, kinds, columns)."""
+    squares = np.zeros((len(anchors), 2, E.shape[1]), E.dtype)
+    for a, kind, nth in np.ndindex(near.shape):
+        i = anchors[a]
+        j = near[a, kind, nth]
+        for column in range(E.shape[1]):
+            difference = E[i, column] - E[j, column]
+            squares[a, kind, column] += difference * difference
+    return squares
 
 
 # ---- Given pairs
 
-_GIVEN_GAMMA = 0.1  # gamma is this times (pairs / columns) to the `_GAMMA_POWER`,
+_GIVEN_GAMMA = 0.01  # gamma is this times the square of pairs / columns,
 _MOST_GIVEN_GAMMA = 100.0  # but no more than this
 _GIVEN_TARGETS = (0.4, 1.4)  # as shares of the pairs' mean distance
 _WILD_REACH = 1.0  # of a wild pair, in the columns' scales; or a code would rule the loss
@@ -1024,57 +1222,87 @@ def _given_problem(
     b: _Array | None,
     init: Any,
     standardize: bool,
+    trust: float,
     plan: _Plan,
 ) -> tuple[_Frame, _Problem]:
-    """Pose the problem for a caller's pairs, forming their differences a block at a time."""
-    scale = _starting_scale(_some_rows(X, _SCALE_ROWS, plan.rng), X)
-    usual = scale if b is None else np.inf  # a caller's targets are meant
-    if standardize and init is None:
-        scale = _scale_by_pairs(X, pairs, similar, scale, plan)
+    """Pose the problem for a caller's pairs, forming their differences a piece at a time."""
+    usual_scale = _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X)
+    scale = usual_scale
+    is_ours_to_scale = standardize and init is None
+    if is_ours_to_scale:
+        scale = _scale_by_pairs(X, pairs, similar, usual_scale, trust, plan.rng)
     frame = _frame(scale, init, standardize).within_span(X, plan.rank)
-    blocks = _blocks(len(pairs), _PAIR_BLOCK // X.shape[1])
+    bounding_scale = usual_scale if b is None else None  # a caller's targets are meant
+    pieces = _pieces(len(pairs), _PAIR_PIECE // X.shape[1])
 
-    def differences(block: slice) -> _Array:
-        return frame.rows(_differences(X, pairs[block], usual))
-
-    typical = sum(np.sum(differences(block) ** 2) for block in blocks) / len(pairs) or 1.0
+    total = 0.0
+    for piece in pieces:
+        total += np.sum(frame.coordinates(_differences(X, pairs[piece], bounding_scale)) ** 2)
+    mean_distance = total / len(pairs) or 1.0
     if b is None:
-        b = typical * np.where(similar, *_GIVEN_TARGETS)
-    elif standardize and init is None and b.any():
-        frame = frame._replace(scale=frame.scale * np.sqrt(typical / b.mean()))
-        typical = b.mean()
-    unit = b.mean() or typical
-    dtype = np.float32 if typical < _FLOAT32_RANGE * unit else np.float64
-    Z = np.concatenate([(differences(block) / np.sqrt(unit)).astype(dtype) for block in blocks])
-    return frame, _per_pair(Z, similar, b / unit, plan, X.shape[1])
+        b = mean_distance * np.where(similar, *_GIVEN_TARGETS)
+    elif is_ours_to_scale and b.any():  # bring M0 to the size of the targets
+        frame = frame._replace(scale=frame.scale * np.sqrt(mean_distance / b.mean()))
+        mean_distance = b.mean()
+
+    unit = b.mean() or mean_distance  # of distance, which frees gamma of units
+    dtype = np.float32 if mean_distance < _FLOAT32_RANGE * unit else np.float64
+    parts = []
+    for piece in pieces:
+        Z = frame.coordinates(_differences(X, pairs[piece], bounding_scale))
+        parts.append((Z / np.sqrt(unit)).astype(dtype))
+    return frame, _per_pair(np.concatenate(parts), similar, b / unit, plan, X.shape[1])
 
 
 def _scale_by_pairs(
-    X: _Array, pairs: _Array, similar: _Array, scale: _Array, plan: _Plan
+    X: _Array, pairs: _Array, similar: _Array, scale: _Array, trust: float, rng: np.random.Generator
 ) -> _Array:
     """Weigh each column by how much more the dissimilar pairs differ in it than the similar.
 
     The regulariser holds w near 1, so the columns must start near their right scale. A kind of
-    which there are no pairs is taken to differ alike in all columns.
+    which there are no pairs is taken to differ alike in all columns. `trust` is a power on the
+    weights.
     """
-    kinds = (_some_rows(pairs[kind], _SCALE_ROWS, plan.rng) for kind in (similar, ~similar))
-    squares = [(_differences(X, kind, scale) / scale) ** 2 for kind in kinds]
-    mean = np.vstack(squares).mean() or 1.0
-    p, q = (S.mean(axis=0) if len(S) else mean for S in squares)
-    evidence = np.log((q + _LEAST_DIFFERENCE * mean) / (p + _LEAST_DIFFERENCE * mean))
-    chance = _CHANCE * np.sqrt(sum(2 / len(S) for S in squares if len(S)))  # of such a logarithm
+    squares_by_kind = []
+    for is_of_kind in (similar, ~similar):
+        some = _at_most(pairs[is_of_kind], _SCALE_ROWS, rng)
+        squares_by_kind.append((_differences(X, some, scale) / scale) ** 2)
+    overall = np.vstack(squares_by_kind).mean() or 1.0
+
+    means = []
+    variance = 0.0  # of the logarithm of their ratio, in a column that means nothing
+    for squares in squares_by_kind:
+        mean = squares.mean(axis=0) if len(squares) else overall
+        means.append(mean + _LEAST_DIFFERENCE * overall)
+        if len(squares):
+            variance += 2 / len(squares)
+
+    similar_mean, dissimilar_mean = means
+    evidence = np.log(dissimilar_mean / similar_mean)
+    chance = _CHANCE * np.sqrt(variance)
     evidence -= evidence.clip(-chance, chance)
-    return scale / np.exp(evidence / 2 * min(plan.gamma, 1))  # no gamma, no learning
+    return scale / np.exp(evidence / 2 * trust)
 
 
-def _differences(X: _Array, pairs: _Array, scale: Any) -> _Array:
-    """Return the pairs' differences. A wild one is shortened, but keeps its direction."""
+def _differences(X: _Array, pairs: _Array, scale: _Array | None) -> _Array:
+    """Return the pairs' differences. One that is wild for the scale, if any, is shortened."""
     Z = _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
+    if scale is None:
+        return Z
     reach = np.abs(Z / scale).max(axis=1, keepdims=True)
     return Z / np.where(reach > _WILD, reach / _WILD_REACH, 1)
 
 
 # ======== 4. Plumbing ======================================================================
+
+# The types of this part, and what each promises:
+#
+#   _Plan        A public function's keywords, checked; its `_Method` says which problem and solver.
+#   _Frame       The coordinates in which M0 is I, and the way back to the caller's units.
+#   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
+#   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
+#   _Space       A sample under one metric. It gives distances in pieces, and bounds their error.
+#   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
 
 # ---- Posing a problem
 
@@ -1084,26 +1312,29 @@ class _Frame(NamedTuple):
 
     scale: _Array
     basis: _Array | None = None
-    has_rest: bool = False  # the basis's last column stands for all directions outside it
+    has_outside: bool = False  # the basis's last column stands for all directions outside it
 
-    def rows(self, X: _Array) -> _Array:
-        Z = X / self.scale
-        return Z if self.basis is None else Z @ self.basis
+    def coordinates(self, X: _Array) -> _Array:
+        rescaled = X / self.scale
+        return rescaled if self.basis is None else rescaled @ self.basis
 
     def within_span(self, X: _Array, rank: int | None) -> _Frame:
         """With fewer rows than columns, narrow the frame to the rows' span."""
         if len(X) >= X.shape[1] or self.basis is not None:
             return self
         # A repeated row adds a last direction, in which no two rows differ.
-        Z = _standardized(np.vstack([X, X[:1]]), self.scale)
-        return _Frame(self.scale, np.linalg.qr((Z[1:] - Z[0]).T)[0], has_rest=rank is None)
+        rescaled = _standardized(np.vstack([X, X[:1]]), self.scale)
+        basis, _ = np.linalg.qr((rescaled[1:] - rescaled[0]).T)
+        return _Frame(self.scale, basis, has_outside=rank is None)
 
     def metric(self, U: _Array, w: _Array) -> _Array:
         """Express U diag(w) U' in the caller's units."""
-        root = (U if self.basis is None else self.basis @ U) * np.sqrt(w)
-        M = root @ root.T
-        if self.basis is not None and self.has_rest:
-            M += U[-1] ** 2 @ w * (np.eye(len(M)) - self.basis @ self.basis.T)
+        directions = U if self.basis is None else self.basis @ U
+        L = (directions * np.sqrt(w)).T
+        M = L.T @ L
+        if self.basis is not None and self.has_outside:
+            outside_weight = U[-1] ** 2 @ w
+            M += outside_weight * (np.eye(len(M)) - self.basis @ self.basis.T)
         return M / np.outer(self.scale, self.scale)
 
 
@@ -1112,8 +1343,8 @@ def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
     if init is None:
         return _Frame(scale if standardize else np.ones(len(scale)))
     C, _ = _check_metric(init, "init", len(scale))
-    scale, unseen = _resumed_scale(init, scale)
-    C = np.where(unseen | unseen[:, None], np.diag(C.diagonal()), C)  # new columns start alone
+    scale, is_unseen = _resumed_scale(init, scale)
+    C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)  # those start alone
     return _Frame(scale, components(C).T)
 
 
@@ -1122,7 +1353,7 @@ def _per_pair(Z: _Array, similar: _Array, b: _Array, plan: _Plan, d: int) -> _Pr
     return _Problem(Z, np.where(similar, 1.0, -1.0), b, plan.gamma * d / len(Z), plan)
 
 
-def _lowered(plan: _Plan, Z: _Array) -> int:
+def _lowered_rank(plan: _Plan, Z: _Array) -> int:
     """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
     d = Z.shape[1]
     if plan.rank is None:
@@ -1130,6 +1361,18 @@ def _lowered(plan: _Plan, Z: _Array) -> int:
     sketch = _product(Z, plan.rng.standard_normal((d, min(plan.rank, d))))
     values = np.linalg.svd(sketch, compute_uv=False)
     return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
+
+
+def _warn_of_no_settling(plan: _Plan) -> None:
+    if plan.tol is not None:
+        message = f"the objective has not settled in {plan.max_iter} rounds"
+        _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+
+
+def _warn_if_zero(M: _Array) -> None:
+    if not M.any():
+        message = "the metric is zero, as the regularizer outweighs the pairs"
+        _warn(f"{message}: raise gamma", UserWarning)
 
 
 def _product(A: _Array, B: _Array) -> _Array:
@@ -1154,51 +1397,72 @@ _SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may
 _WILD = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
-_UNSEEN = 1e-50  # a column this much lighter than the heaviest was constant in `init`'s data
+_UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
 _NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_CENTRE_ROWS = 16  # whose median is taken for the centre
+
+_Spread = Callable[[_Array, int], _Array]  # of (columns, rows) sorted deviations, and the true n
 
 
-def _by_column(spread_of: Callable[[_Array, int], _Array], X: _Array, n: int = 0) -> _Array:
+def _by_column(spread_of: _Spread, X: _Array, n: int | None = None) -> _Array:
     """Measure the spread of the columns, a few at a time, from their sorted deviations.
 
     If there are n rows in all, those that X leaves out hold the median.
     """
+    n = len(X) if n is None else n
     scale = np.empty(X.shape[1])
-    for block in _blocks(X.shape[1], _BLOCK_ENTRIES // len(X)):
-        columns = np.sort(_floats(X.T[block]))
-        spread = spread_of(columns - columns[:, [len(X) // 2]], n or len(X))
-        varies = spread > _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
-        scale[block] = np.where(varies, spread, _CONSTANT_SCALE)
+    for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
+        columns = np.sort(_floats(X.T[piece]))
+        medians = columns[:, [len(X) // 2]]
+        spread = spread_of(columns - medians, n)
+        least_spread = _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
+        scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _starting_scale(sample: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
-    """Return how much two rows of a sample typically differ in each column, if they differ.
+def _starting_scale(some: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
+    """Return how much two of some rows of X typically differ in each column, if they differ.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
     scale, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = by_column(_typical_difference, sample)
-    unknown = scale == _CONSTANT_SCALE  # in the sample; X may hold a rare value
-    scale[unknown] = by_column(lambda C, _: np.ptp(C, axis=1) / np.sqrt(2), X[:, unknown])
+    scale = by_column(_typical_difference, some)
+    looks_constant = scale == _CONSTANT_SCALE  # but the rest of X may hold a rare value
+    scale[looks_constant] = by_column(_two_valued_difference, X[:, looks_constant])
     return scale
 
 
 def _typical_difference(deviations: _Array, n: int) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
-    given, nonzero = deviations.shape[1], np.count_nonzero(deviations, axis=1)
-    is_new = np.diff(deviations, prepend=-np.inf) > 0
-    smaller = np.maximum.accumulate(is_new * np.arange(given), axis=1)  # rows with a smaller value
-    chance = 2 * (smaller.sum(axis=1) + (n - given) * nonzero) / max(n * (n - 1), 1)
+    is_code = _are_codes(deviations, n)
+    spread = _standard_deviation(deviations * ~is_code, n - is_code.sum(axis=1))
+    return spread / np.sqrt(_chance_to_differ(deviations, n) + _NEGLIGIBLE)
 
-    # The first wide jump among the farthest values parts the codes from the rest.
+
+def _two_valued_difference(deviations: _Array, n: int) -> _Array:
+    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
+    return np.ptp(deviations, axis=1) / np.sqrt(2)
+
+
+def _chance_to_differ(deviations: _Array, n: int) -> _Array:
+    given = deviations.shape[1]
+    is_new_value = np.diff(deviations, prepend=-np.inf) > 0
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(given), axis=1)
+    differing_pairs = smaller_values.sum(axis=1)
+    differing_pairs += (n - given) * np.count_nonzero(deviations, axis=1)  # with the rows left out
+    return 2 * differing_pairs / max(n * (n - 1), 1)
+
+
+def _are_codes(deviations: _Array, n: int) -> _Array:
+    """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
     sizes = np.sort(np.abs(deviations))
+    nonzero = np.count_nonzero(deviations, axis=1)
     suspects = np.minimum(np.ceil(_SUSPECT_SHARE * n), nonzero // 2)
-    farthest = np.arange(given - 1, 0, -1) <= suspects[:, None]
-    jumps = farthest & (sizes[:, 1:] > _WILD * sizes[:, :-1])
-    wild = np.abs(deviations) >= sizes[:, 1:].min(axis=1, where=jumps, initial=np.inf)[:, None]
-    spread = _standard_deviation(deviations * ~wild, n - wild.sum(axis=1))
-    return spread / np.sqrt(chance + _NEGLIGIBLE)
+    rank_from_top = np.arange(sizes.shape[1] - 1, 0, -1)
+    is_suspect = rank_from_top <= suspects[:, None]
+    is_jump = sizes[:, 1:] > _WILD * sizes[:, :-1]
+    least_code = sizes[:, 1:].min(axis=1, where=is_suspect & is_jump, initial=np.inf)
+    return np.abs(deviations) >= least_code[:, None]
 
 
 def _standard_deviation(deviations: _Array, n: Any) -> _Array:
@@ -1210,145 +1474,213 @@ def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
 
     A column that was constant when `init` was learned joins at an ordinary weight.
     """
-    root = np.sqrt(np.abs(_floats(np.diagonal(init))))
-    if not root.any():
+    norms = np.sqrt(np.abs(_floats(np.diagonal(init))))
+    if not norms.any():
         raise ValueError("init is all zero; it must measure some distance")
-    weights = root * scale  # free of units
-    varying = weights[scale < _CONSTANT_SCALE]
+    unitless = norms * scale
+    varying = unitless[scale < _CONSTANT_SCALE]
     heaviest = varying.max(initial=0)
-    unseen = weights <= _UNSEEN * heaviest
+    is_unseen = unitless <= _UNSEEN * heaviest
     ordinary = np.median(varying[varying > _UNSEEN * heaviest]) if heaviest else 1.0
-    return 1 / np.where(unseen, ordinary / scale, root), unseen
+
+    resumed = scale / ordinary
+    resumed[~is_unseen] = 1 / norms[~is_unseen]
+    return resumed.clip(1 / _MOST_VALUE, _MOST_VALUE), is_unseen  # so that M stays finite
 
 
-def _standardized(rows: _Array, scale: _Array) -> _Array:
-    """Centre and rescale rows, and shrink all alike to at most 1, so that float32 holds them."""
-    X = _centred(rows) / scale
-    return X / (max(X.max(), -X.min()) or 1.0)
+def _standardized(X: _Array, scale: _Array) -> _Array:
+    """Centre and rescale X, and shrink all of it alike to at most 1, so that float32 holds it."""
+    return _shrunk_to_one(_centred(X) / scale)
 
 
-def _centred(rows: _Array) -> _Array:
-    """Shift rows to near the origin, where distances from a product are accurate.
+def _shrunk_to_one(X: Any) -> Any:
+    largest = max(X.max(), -X.min())
+    return X / largest if largest else X
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate.
 
     The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
     """
-    few = np.sort(rows[:: len(rows) // 16 + 1], axis=0)
-    return np.subtract(rows, few[len(few) // 2], dtype=float, order="C")
+    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
+    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
 
 
 # ---- Neighbours, the same in both modules
 
-_SIMILAR, _DISSIMILAR = 0, 1  # the two kinds of neighbour
+_SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
+_DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
-_BLOCK_ENTRIES = 2**20  # of a temporary array
+_PIECE_ENTRIES = 2**20  # of a temporary array
+_LEAST_PIECE = 32  # anchors
+_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
 
 
 class _Space:
-    """A sample's rows E, whose Euclidean distances from its anchors come a block at a time."""
+    """A sample's rows E, whose Euclidean distances from its anchors come a piece at a time."""
 
-    def __init__(self, E: _Array, sample: _Sample, n_jobs: int) -> None:
-        self.E, self.sample, self.n_jobs = E, sample, n_jobs
-        self.bounds = _bounds(sample.labels, sample.labels[sample.anchors])  # of their classes
+    def __init__(self, E: _Array, sample: _Sample, n_jobs: int, is_exact: bool = False) -> None:
+        self.E = E
+        self.sample = sample
+        self.n_jobs = n_jobs
+        self.labels = sample.labels
+        self.anchors = sample.anchors
+        self.bounds = _bounds(self.labels, self.labels[self.anchors])  # of each one's class
+        self.rounding = 0.0 if is_exact else _rounding_of_distances(E.dtype, E.shape[1])
 
-    @property
-    def rounding(self) -> float:
-        """The error of a distance, as a share of the rows' squared norms."""
-        return (8 if self.E.dtype == np.float32 else 64) * float(np.finfo(self.E.dtype).eps)
+    def in_float32(self) -> _Space:
+        return _Space(self.E.astype(np.float32), self.sample, self.n_jobs)
 
-    def distances(self, rows: _Array) -> _Array:
-        return _pairwise(self.E[rows], self.E)
+    def anchor_distances(self, piece: slice) -> tuple[_Array, _Array]:
+        """Return the distances from a piece of the anchors to all rows, and each anchor's noise.
 
-    def scan(self, visit: Callable[[slice, _Array, _Array], Any]) -> list[Any]:
-        """Return ``visit(block, D, noise)`` for each block of anchors; noise is D's rounding."""
-
-        def work(block: slice) -> Any:
-            rows = self.sample.anchors[block]
-            D = self.distances(rows)
-            D[np.arange(len(rows)), rows] = 0
-            underflow = np.finfo(D.dtype).tiny / self.rounding
-            return visit(block, D, self.rounding * _squared_norms(self.E[rows]) + underflow)
-
-        blocks = _blocks(len(self.sample.anchors), max(_BLOCK_ENTRIES // len(self.E), 32))
-        if self.n_jobs == 1 or len(blocks) == 1:
-            return list(map(work, blocks))
-        with ThreadPoolExecutor(self.n_jobs) as pool:
-            return list(pool.map(work, blocks))
-
-    def neighbours(self, k: int, near_copy: float = 0.0) -> tuple[_Array, _Array, int]:
-        """Find each anchor's k nearest rows of both kinds, passing over its group and its copies.
-
-        Returns the rows, (anchors, 2, k); their distances; and how many dissimilar rows were
-        passed over as copies. Where there are too few, the anchor stands in, at a distance of 0.
+        A distance below the noise may be only rounding.
         """
-        _, _, groups, anchors = self.sample
-        before, after = self.bounds[:, ::-1].copy(), self.bounds[:, ::-1].copy()
-        before[:, 0], after[:, 1] = 0, len(groups)  # the rows either side of each one's class
-        near = np.tile(anchors[:, None], (2, 1, k))
-        best = np.full(near.shape, np.inf, self.E.dtype)
+        own = self.E[self.anchors[piece]]
+        underflow = np.finfo(own.dtype).tiny / np.finfo(own.dtype).eps
+        return _pairwise(own, self.E), self.rounding * _squared_norms(own) + underflow
 
-        def visit(b: slice, D: _Array, noise: _Array) -> int:
-            insert = partial(_insert, D, groups, groups[anchors[b]])
-            others, Q = near[_DISSIMILAR, b], best[_DISSIMILAR, b]
-            copies = insert(before[b], noise, others, Q) + insert(after[b], noise, others, Q)
-            found = np.isfinite(Q)
-            mean_Q = Q.sum(axis=1, where=found) / found.sum(axis=1).clip(1)
-            floor = (noise + near_copy * mean_Q).astype(noise.dtype)
-            insert(self.bounds[b], floor, near[_SIMILAR, b], best[_SIMILAR, b])
-            return copies
+    def map_pieces(self, function: Callable[[_Space, slice], Any]) -> list[Any]:
+        """Return ``function(space, piece)`` for each piece of the anchors, on `n_jobs` threads."""
+        pieces = _pieces(len(self.anchors), max(_PIECE_ENTRIES // len(self.E), _LEAST_PIECE))
+        if self.n_jobs == 1 or len(pieces) == 1:
+            return [function(self, piece) for piece in pieces]
+        with ThreadPoolExecutor(self.n_jobs) as pool:
+            return list(pool.map(partial(function, self), pieces))
 
-        copies = sum(self.scan(visit))
-        D = np.where(best < np.inf, best, 0).astype(float)
-        return near.swapaxes(0, 1).copy(), D.swapaxes(0, 1).copy(), copies
+
+def _rounding_of_distances(dtype: np.dtype, columns: Any) -> Any:
+    """Bound the error of `_pairwise` for two near rows, as a share of a squared norm.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
+    """
+    return (_LEAST_ERROR[dtype.itemsize] + columns) * float(np.finfo(dtype).eps)
+
+
+class _Neighbours(NamedTuple):
+    """Each anchor's nearest rows: k similar ones and k dissimilar ones, the nearest first."""
+
+    anchors: _Array  # (a,) places in the sample
+    near: _Array  # (a, 2, k) places in the sample; the anchor's own where none was found
+    distances: _Array  # (a, 2, k); infinite where none was found
+    found: _Array  # (a, 2, k)
+    copies: int  # how many dissimilar rows were passed over as copies of an anchor
+
+
+def _search(space: _Space) -> tuple[_Array, _Neighbours]:
+    """Return E as it was searched, and the neighbours of the anchors that have both kinds.
+
+    The search runs in float32, unless that takes many different rows for copies, as it does
+    in clusters far from the origin.
+    """
+    searched = space.in_float32()
+    neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
+    if neighbours.copies > len(neighbours.anchors):
+        searched = space
+        neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
+    anchors, near, D, found, copies = neighbours
+    kept = found[:, _SIMILAR, 0] & found[:, _DISSIMILAR, 0]
+    return searched.E, _Neighbours(anchors[kept], near[kept], D[kept], found[kept], copies)
+
+
+def _neighbours(space: _Space, count: int, near_copy: float = 0.0) -> _Neighbours:
+    """Find each anchor's nearest rows of both kinds, passing over its group and its copies."""
+    near = np.tile(space.anchors[:, None, None], (1, 2, count))
+    least = np.full(near.shape, np.inf, space.E.dtype)
+    copies = space.map_pieces(partial(_fill_piece, near_copy, near, least))
+    return _Neighbours(space.anchors, near, least.astype(float), least < np.inf, sum(copies))
+
+
+def _fill_piece(near_copy: float, near: _Array, least: _Array, space: _Space, piece: slice) -> int:
+    D, noise = space.anchor_distances(piece)
+    groups = space.sample.groups
+    own_groups = groups[space.anchors[piece]]
+    bounds = space.bounds[piece]
+    return _fill_nearest(D, noise, near_copy, bounds, groups, own_groups, near[piece], least[piece])
+
+
+@_jit
+def _fill_nearest(
+    D: _Array,
+    noise: _Array,
+    near_copy: float,
+    bounds: _Array,
+    groups: _Array,
+    own_groups: _Array,
+    near: _Array,
+    least: _Array,
+) -> int:
+    """Fill `near` and `least` for the anchors whose distances are D; count the copies."""
+    copies = 0
+    for a in range(len(D)):
+        low = bounds[a, 0]  # the anchor's class lies from here
+        high = bounds[a, 1]  # to here, and the other classes on either side
+        others = near[a, _DISSIMILAR]
+        Q = least[a, _DISSIMILAR]
+        floor = np.float64(noise[a])
+        copies += _insert(D[a], np.int64(0), low, groups, own_groups[a], floor, others, Q)
+        copies += _insert(D[a], high, len(groups), groups, own_groups[a], floor, others, Q)
+
+        # A near copy in the anchor's class would meet every margin, and teach nothing.
+        total = 0.0
+        count = 0
+        for distance in Q:
+            if distance < np.inf:
+                total += distance
+                count += 1
+        floor += near_copy * total / max(count, 1)
+        classmates = near[a, _SIMILAR]
+        P = least[a, _SIMILAR]
+        _insert(D[a], low, high, groups, own_groups[a], floor, classmates, P)
+    return copies
 
 
 @_jit
 def _insert(
-    D: _Array, groups: _Array, own: _Array, spans: _Array, floor: _Array, near: _Array, best: _Array
+    line: _Array,
+    start: int,
+    stop: int,
+    groups: _Array,
+    own_group: int,
+    floor: float,
+    near: _Array,
+    least: _Array,
 ) -> int:
-    """Keep each anchor's least distances to a span of rows in `best`, ascending.
+    """Keep the least of ``line[start:stop]`` in `least`, ascending, and their places in `near`.
 
-    Rows of its `own` group are passed over, and so are copies, below `floor`. Counts the copies.
+    The anchor's own group is passed over, and so are copies, up to `floor`. Counts the copies.
     """
     copies = 0
-    for a in range(len(D)):
-        first, rows, least = spans[a, 0], near[a], best[a]
-        span, worst = D[a, first : spans[a, 1]], least[-1]
-        for j in range(len(span)):
-            if span[j] < worst and groups[first + j] != own[a]:
-                if span[j] <= floor[a]:
-                    copies += 1
-                    continue
-                row, distance = first + j, span[j]
-                for at in range(len(least)):  # each place keeps the nearer, and hands on the other
-                    nearer = distance < least[at]
-                    rows[at], row = (row, rows[at]) if nearer else (rows[at], row)
-                    least[at], distance = min(distance, least[at]), max(distance, least[at])
-                worst = least[-1]
+    span = line[start:stop]
+    worst = least[-1]
+    for j in range(len(span)):
+        if span[j] < worst and groups[start + j] != own_group:
+            if span[j] <= floor:
+                copies += 1
+                continue
+            place = start + j
+            distance = span[j]
+            for nth in range(len(least)):  # each keeps the nearer, and hands on the other
+                kept_place = near[nth]
+                kept_distance = least[nth]
+                is_nearer = distance < kept_distance
+                near[nth] = place if is_nearer else kept_place
+                least[nth] = min(distance, kept_distance)
+                place = kept_place if is_nearer else place
+                distance = max(distance, kept_distance)
+            worst = least[-1]
     return copies
 
 
-def _near_rows(space: _Space) -> tuple[_Array, _Array, _Array]:
-    """Return the anchors that have neighbours of both kinds, those rows, and their distances.
-
-    The search runs in float32, and `space.E` stays so, unless that takes many different rows
-    for copies, as it does in clusters far from the origin.
-    """
-    exact, anchors = space.E, space.sample.anchors
-    for dtype in (np.float32, np.float64):
-        space.E = exact.astype(dtype, copy=False)
-        near, D, copies = space.neighbours(_NEIGHBOURS, _NEAR_COPY)
-        if copies <= len(anchors):
-            break
-    usable = D[:, :, 0].all(axis=1)
-    return anchors[usable], near[usable], D[usable]
-
-
-def _pairwise(A: _Array, B: _Array) -> _Array:
-    """Return the squared distances |a|^2 + |b|^2 - 2 a'b, as one product."""
-    aa, bb = _squared_norms(A), _squared_norms(B)
-    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
-    return left @ np.column_stack([B, np.ones_like(bb), bb]).T
+def _pairwise(X: _Array, Y: _Array) -> _Array:
+    """Return the squared distances |x|^2 + |y|^2 - 2 x'y, as one product."""
+    xx = _squared_norms(X)
+    yy = _squared_norms(Y)
+    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
+    right = np.column_stack([Y, np.ones_like(yy), yy])
+    return left @ right.T
 
 
 def _squared_norms(X: _Array) -> _Array:
@@ -1366,7 +1698,7 @@ def _dot(a: _Array, b: _Array) -> float:
 # ---- Sampling, the same in both modules
 
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
-_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a partner
+_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
 _PERCENTILE_ROWS = 1000
 
 
@@ -1379,41 +1711,61 @@ class _Sample(NamedTuple):
     anchors: _Array  # places in `rows`
 
 
-_Draw = Callable[..., _Sample]
-
-
 class _Classes:
-    """Rows grouped by class, to be sampled again and again."""
+    """Rows grouped by class, to be sampled again and again.
 
-    def __init__(self, labels: _Array, groups: _Array | None = None) -> None:
-        self.labels, self.groups = labels, groups
-        keys = (key for key in (groups, labels) if key is not None)
-        self.order = np.lexsort([k.astype(np.min_scalar_type(k.max(initial=0))) for k in keys])
-        sizes = np.bincount(labels)
+    `labels` and `groups` cover all of X. Only `rows` are drawn, if they are given.
+    """
+
+    def __init__(
+        self, labels: _Array, groups: _Array | None = None, rows: _Array | None = None
+    ) -> None:
+        self.labels = labels
+        self.groups = groups
+        if rows is None:
+            rows = np.arange(len(labels))
+        if groups is not None:
+            rows = _sorted_by(groups, rows)
+        self.rows = _sorted_by(labels, rows)  # by class, and within a class by group
+        sizes = np.bincount(labels[rows])
+        self.starts = np.cumsum(sizes) - sizes  # of each label in `self.rows`
+        self.stops = np.cumsum(sizes)
         self.sizes = sizes[sizes > 0]
-        if groups is not None:  # a cell is one group's rows in one class
-            self.cells = (labels * len(labels) + groups)[self.order]
+        self.sorted_groups = None if groups is None else groups[self.rows]
 
     def draw(self, size: int, rng: np.random.Generator) -> _Sample:
-        """Draw at most about `size` rows. With no groups, each row is its own."""
-        if self.groups is None or len(self.order) <= size:
-            rows = self.sample(size, rng)
-        else:  # every class gets a row from a second group, however small that is
-            rows = self.sample(size * _LEAST_QUOTA // (_LEAST_QUOTA + 1), rng)
-            first = self.labels[rows[::_LEAST_QUOTA]] * len(self.order)  # of its class's cells
-            low, high = np.searchsorted(self.cells, [first, first + len(self.order)])
-            start, stop = _bounds(self.cells, first + self.groups[rows[::_LEAST_QUOTA]]).T
-            beyond = rng.integers(np.maximum((high - low) - (stop - start), 1))
-            rows = np.union1d(rows, self.order[low + (stop + beyond - low) % (high - low)])
-            rows = rows[np.argsort(self.labels[rows], kind="stable")]
+        """Draw about `size` rows, or all if they are fewer. With no groups, each is its own."""
+        if self.groups is None or len(self.rows) <= size:
+            rows = self.draw_rows(size, rng)
+        else:  # a class is of use only if it comes with a second group, however small that is
+            without_partners = size * _LEAST_QUOTA // (_LEAST_QUOTA + 1)
+            least = min(size, _LEAST_QUOTA * len(self.sizes))
+            rows = self.draw_rows(max(without_partners, least), rng)
+            partners = self.partners(rows[::_LEAST_QUOTA], self.groups, rng)
+            rows = _sorted_by(self.labels, np.union1d(rows, partners))
         groups = rows if self.groups is None else self.groups[rows]
         return _sample_of(rows, self.labels[rows], groups)
 
-    def sample(self, size: int, rng: np.random.Generator) -> _Array:
+    def partners(self, rows: _Array, groups: _Array, rng: np.random.Generator) -> _Array:
+        """Draw for each row a classmate from another group, if its class has one."""
+        assert self.sorted_groups is not None
+        partners = []
+        for label in np.unique(self.labels[rows]):
+            members = slice(self.starts[label], self.stops[label])
+            size = members.stop - members.start
+            own_groups = groups[rows[self.labels[rows] == label]]
+            own_start, own_stop = _bounds(self.sorted_groups[members], own_groups).T
+            outsiders = size - (own_stop - own_start)
+            beyond_own_group = rng.integers(np.maximum(outsiders, 1))
+            partners.append(self.rows[members][(own_stop + beyond_own_group) % size])
+        return np.concatenate(partners)
+
+    def draw_rows(self, size: int, rng: np.random.Generator) -> _Array:
         """Draw about `size` rows, sorted by class, giving classes room in proportion."""
-        sizes, n = self.sizes, len(self.order)
+        sizes = self.sizes
+        n = len(self.rows)
         if n <= size:
-            return self.order
+            return self.rows
         sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
         due = np.maximum(size * sizes / n, size * _EVEN_SHARE / sharers)
         quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
@@ -1421,17 +1773,30 @@ class _Classes:
 
         # Cut each class into as many stretches as its quota, and draw a row from each. The
         # cuts start anywhere, or rows in the shorter stretches would always be the likelier.
-        class_of = np.repeat(np.arange(len(sizes)), quota)
+        class_of = np.repeat(np.arange(len(sizes)), quota)  # each stretch
         stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
         low = stretch * sizes[class_of] // quota[class_of]
         high = (stretch + 1) * sizes[class_of] // quota[class_of]
-        nth = (rng.integers(sizes)[class_of] + rng.integers(low, high)) % sizes[class_of]
-        return self.order[(np.cumsum(sizes) - sizes)[class_of] + nth]
+        first_cut = rng.integers(sizes)[class_of]
+        nth = (first_cut + rng.integers(low, high)) % sizes[class_of]
+        class_start = np.cumsum(sizes) - sizes
+        return self.rows[class_start[class_of] + nth]
+
+
+def _sorted_by(codes: _Array, rows: _Array) -> _Array:
+    """Sort rows by their codes, and keep the order of equal ones."""
+    keys = codes[rows]
+    keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))  # small types sort faster
+    return rows[np.argsort(keys, kind="stable")]
 
 
 def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
     """Take as anchors all the rows that have a classmate."""
-    return _Sample(rows, labels, groups, np.flatnonzero(np.bincount(labels)[labels] > 1))
+    return _Sample(rows, labels, groups, _with_a_classmate(labels))
+
+
+def _with_a_classmate(labels: _Array) -> _Array:
+    return np.flatnonzero(np.bincount(labels)[labels] > 1)
 
 
 def _bounds(ordered: _Array, values: _Array) -> _Array:
@@ -1439,27 +1804,30 @@ def _bounds(ordered: _Array, values: _Array) -> _Array:
     return np.searchsorted(ordered, np.column_stack([values, values + 1]))
 
 
-def _random_triplets(sample: _Sample, N: int, rng: np.random.Generator) -> _Array:
-    """Draw N anchors, each with any other row of its class and any row outside it."""
-    i, n = rng.choice(sample.anchors, N), len(sample.rows)
-    low, high = _bounds(sample.labels, sample.labels[i]).T
-    j = low + (i - low + rng.integers(1, high - low)) % (high - low)
-    return np.column_stack([i, j, (low + rng.integers(high - low, n)) % n])
+def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
+    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
+    n = len(labels)
+    i = rng.choice(_with_a_classmate(labels), N)
+    low, high = _bounds(labels, labels[i]).T
+    size = high - low
+    j = low + (i - low + rng.integers(1, size)) % size
+    k = (low + rng.integers(size, n)) % n
+    return np.column_stack([i, j, k])
 
 
 def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
     """Return percentiles of the distances among the rows of E, or among a sample of them."""
     E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
-    return np.percentile(_pairwise(E, E)[np.triu_indices(len(E), 1)].clip(0), levels)
+    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
+    return np.percentile(D.clip(0), levels)
 
 
 # ---- Small helpers, the same in both modules
 
-_TIED = 1e-11  # eigenvalues that differ by less than this share of the largest
 
-
-def _blocks(n: int, size: int) -> list[slice]:
-    return [slice(start, start + max(size, 1)) for start in range(0, n, max(size, 1))]
+def _pieces(n: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, n, size)]
 
 
 def _floats(X: Any) -> _Array:
@@ -1467,77 +1835,67 @@ def _floats(X: Any) -> _Array:
     return np.ascontiguousarray(X, dtype=float)
 
 
-def _some_rows(X: Any, most: int, rng: np.random.Generator) -> Any:
-    return X if X.shape[0] <= most else X[rng.choice(X.shape[0], most, replace=False)]
+def _at_most(X: Any, count: int, rng: np.random.Generator) -> Any:
+    """Return X, or `count` of its rows at random if it has more."""
+    n = X.shape[0]
+    return X if n <= count else X[rng.choice(n, count, replace=False)]
 
 
-def _cholesky(A: _Array) -> _Array:
-    """Return L with ``L @ L.T == A``, or zeros unless A is positive definite."""
+def _is_definite(A: _Array) -> bool:
     try:
-        return np.linalg.cholesky(A)
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
     except np.linalg.LinAlgError:
-        return np.zeros_like(A)
+        return False
 
 
-def _factor(C: _Array, root: _Array) -> _Array:
+def _factor(C: _Array, norms: _Array) -> _Array:
     """Return some L, (rank, d), with ``L.T @ L`` the metric that `_check_metric` gave."""
     values, vectors = np.linalg.eigh(C)
-    kept = values > 8 * len(C) * np.finfo(float).eps * values[-1]
-    return (vectors[:, kept] * np.sqrt(values[kept])).T * root
+    rounding = 8 * len(C) * np.finfo(float).eps * values[-1]
+    kept = values > rounding
+    return (vectors[:, kept] * np.sqrt(values[kept])).T * norms
 
 
-def _leading_first(L: _Array, spread: _Array, root: _Array) -> tuple[_Array, _Array]:
-    """Turn L's rows to the principal axes of `spread`, with fixed signs; also return its values."""
-    values, vectors = np.linalg.eigh(spread.T @ spread)
-    L = vectors[:, ::-1].T @ L  # a rotation keeps L.T @ L
-    L *= np.sign(L[np.arange(len(L)), np.abs(L / root).argmax(axis=1)])[:, None]
-    return L, values[::-1]
+def _components(C: _Array, norms: _Array, X: _Array | None = None) -> _Array:
+    """Return L for the metric that `_check_metric` gave, ordered as `components` says."""
+    L = _factor(C, norms)
+    spread = L.T if X is None else (X - X.mean(axis=0)) @ L.T
+    _, axes = np.linalg.eigh(spread.T @ spread)
+    L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
+    largest = np.abs(L / norms).argmax(axis=1)  # each row's largest entry is to be positive
+    return L * np.sign(L[np.arange(len(L)), largest])[:, None]
 
 
-def _transform(X: Any, M: Any) -> _Array:
-    """Return ``X @ components(M).T``, from the quicker Cholesky factor where that gives the same.
+class _Reporter:
+    """Tells the caller of each round, by a line on stderr and through a callback."""
 
-    It may not where X extends along an axis whose direction or sign only rounding decides.
-    """
-    data = _floats(_check_rows(X))
-    C, root = _check_metric(M, "M", data.shape[1], definite=False)  # either way below tests that
-    _check_names(M=_names(M), X=_names(X))
-    L = _cholesky(C).T
-    if L.diagonal().min() ** 2 > _SLACK:
-        L *= root
-        L, values = _leading_first(L, L.T, root)
-        close = -np.diff(values, prepend=np.inf, append=0) < _TIED * values[0]
-        unitless = L / root
-        two_signs = np.isclose(unitless.max(axis=1), -unitless.min(axis=1), atol=0)
-        E, unsure = data @ L.T, close[1:] | close[:-1] | two_signs
-        if np.abs(E[:, unsure]).max(initial=0) <= _TIED * np.abs(E).max():
-            return E
-    return data @ components(M).T
+    def __init__(self, verbose: bool, callback: _Callback) -> None:
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function or None; got {callback!r}")
+        self.verbose = verbose
+        self.callback = callback
+        self.is_wanted = verbose or callback is not None  # if not, a round's metric is never built
+        self.began = time.perf_counter()
 
-
-def _reporter(verbose: bool, callback: _Callback) -> Callable[[int, Callable[[], Any], Any], bool]:
-    """Return a function that reports a round, and tells whether the caller wants to stop."""
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function or None; got {callback!r}")
-    began = time.perf_counter()
-
-    def report(iteration: int, metric: Callable[[], Any], figure: Any) -> bool:
-        if verbose:
-            news = f"{_Progress._fields[2]} {figure:.6g}, {time.perf_counter() - began:.2f} s"
+    def stops(self, iteration: int, metric: Any, figure: Any) -> bool:
+        """Report a round, and tell whether the caller wants to stop."""
+        if self.verbose:
+            seconds = time.perf_counter() - self.began
+            news = f"{_Progress._fields[2]} {figure:.6g}, {seconds:.2f} s"
             print(f"{__name__} round {iteration}: {news}", file=sys.stderr)
-        if callback is None:
-            return False  # and the metric, which may be large, is never built
-        answer = callback(_Progress(iteration, metric(), figure))
+        if self.callback is None:
+            return False
+        answer = self.callback(_Progress(iteration, metric, figure))
         return isinstance(answer, bool | np.bool_) and bool(answer)
-
-    return report
 
 
 def _warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called this module."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_globals is globals() and frame.f_back:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)
 
 
@@ -1546,45 +1904,76 @@ def _warn(message: str, category: type[Warning]) -> None:
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
 _MOST_COLUMNS = 12_000
+_PEAK_MATRICES = 12  # d x d, of a fit in all directions
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _LABEL_SETS = (
     "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
     "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
 )
+_FROM_OTHER_GROUPS = "but a row's similar neighbours must come from other groups"
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
 
+def _refuse_sparse(X: Any) -> None:
+    """Tell a caller who has triplets or pairs what to do with sparse rows."""
+    if sparse.issparse(X):
+        raise TypeError(
+            "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
+            "TruncatedSVD(256).fit_transform(X), with TruncatedSVD from sklearn.decomposition"
+        )
+
+
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
+    array = _as_array(value, name, ndim)
+    columns = _names(value)
+    _refuse_vectors_in_cells(array, name, columns)
+    if array.ndim != ndim:
+        message = f"{name} must be {ndim}-D; got shape {array.shape}"
+        if ndim == 2:
+            message += "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
+        raise ValueError(message)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
+    if array.dtype.kind in "OSTU":
+        array = _unbox(array, name, columns)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
+
+    lowest = float(array.min(initial=0))  # NaN if there is one
+    highest = float(array.max(initial=0))
+    if not -_MOST_VALUE < lowest <= highest < _MOST_VALUE:
+        index = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
+        raise ValueError(_cell(name, index, array[tuple(index)], columns) + _NOT_FINITE)
+    return array
+
+
+def _as_array(value: Any, name: str, ndim: int) -> _Array:
     if sparse.issparse(value):
         raise TypeError(
             f"{name} is sparse, and must be dense here: pass {name}.toarray(). For wide data, "
             "ldmlt.py has ldmlt.fit_compressed, then distances or transform(..., reduced=True)"
         )
-    dtypes = set(value.dtypes) if hasattr(value, "columns") and hasattr(value, "iloc") else set()
-    mixed = len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes)  # would give objects
+    is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
+    dtypes = set(value.dtypes) if is_dataframe else set()
     try:
-        array = value.to_numpy(float, na_value=np.nan) if mixed else np.asarray(value)
+        if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+            return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
+        return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
-    for at, item in enumerate(array[:1].ravel() if array.dtype == object and array.ndim else ()):
+
+
+def _refuse_vectors_in_cells(array: _Array, name: str, columns: list[Any]) -> None:
+    """Look in the first row for a cell that holds a whole vector, such as an embedding."""
+    if array.dtype != object or array.ndim == 0:
+        return
+    for column, item in enumerate(array[:1].ravel()):
         if isinstance(item, np.ndarray | list | tuple) and np.ndim(item):
-            seen = _cell(name, [0, at][: array.ndim], "a vector", _names(value))
+            index = [0] if array.ndim == 1 else [0, column]
+            seen = _cell(name, index, "a vector", columns)
             raise TypeError(f"{seen}: stack such a column into rows, with np.stack(column)")
-    if array.ndim != ndim:
-        hint = "; use reshape(1, -1) for one row, reshape(-1, 1) for one column" * (ndim == 2)
-        raise ValueError(f"{name} must be {ndim}-D; got shape {array.shape}{hint}")
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
-    if array.dtype.kind in "OSTU":
-        array = _unbox(array, name, _names(value))
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
-    if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
-        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
-        raise ValueError(_cell(name, place, array[tuple(place)], _names(value)) + _NOT_FINITE)
-    return array
 
 
 def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
@@ -1594,17 +1983,24 @@ def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
     number is named only if no cell is worse.
     """
     cells = array.astype(object, copy=False)
-    kinds = set(map(type, cells.flat))
-    odd = {k for k in kinds if issubclass(k, str | bytes | complex) or not hasattr(k, "__float__")}
-    if not odd:
+    bad_types = set()
+    for cell_type in set(map(type, cells.flat)):
+        if issubclass(cell_type, str | bytes | complex) or not hasattr(cell_type, "__float__"):
+            bad_types.add(cell_type)
+    if not bad_types:
         return cells.astype(float)
-    suspects = ((place, item) for place, item in np.ndenumerate(cells) if type(item) in odd)
-    place, item = first = next(suspects)
-    if isinstance(_spelling(item), Decimal):
-        place, item = next((c for c in suspects if isinstance(_spelling(c[1]), str)), first)
+
+    blamed = None
+    for index, item in np.ndenumerate(cells):
+        if type(item) in bad_types:
+            if not isinstance(_spelling(item), Decimal):
+                blamed = index
+                break
+            blamed = blamed or index
+    item = cells[blamed]
     if _is_missing(item):
-        raise ValueError(_cell(name, place, item, columns) + _NOT_FINITE)
-    seen = _cell(name, place, f"{item!r} ({type(item).__name__})", columns)
+        raise ValueError(_cell(name, blamed, item, columns) + _NOT_FINITE)
+    seen = _cell(name, blamed, f"{item!r} ({type(item).__name__})", columns)
     raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
 
 
@@ -1618,9 +2014,12 @@ def _spelling(item: Any) -> str | Decimal:
         return text
 
 
-def _cell(name: str, place: Any, item: Any, columns: Sequence[Any] = ()) -> str:
-    index = np.ravel(place).tolist()
-    return f"{name}{index} is {item}" + (f", in column {columns[index[-1]]!r}" if columns else "")
+def _cell(name: str, index: Any, item: Any, columns: Sequence[Any] = ()) -> str:
+    """Say what one cell holds, as in: X[7, 1] is nan, in column 'pay'."""
+    index = np.ravel(index).tolist()
+    if columns:
+        return f"{name}{index} is {item}, in column {columns[index[-1]]!r}"
+    return f"{name}{index} is {item}"
 
 
 def _is_missing(item: Any) -> bool:
@@ -1645,15 +2044,20 @@ def _names(table: Any) -> list[Any]:
 def _check_names(**tables: list[Any]) -> None:
     """Refuse tables whose column names differ, since they are read by position.
 
-    A DataFrame's default numbers are no names, unless the other table has them in another order.
+    Names are compared as text, which is what a file gives back. A DataFrame's default numbers
+    are no names, unless the other table has them in another order.
     """
-    for (one, first), (other, second) in combinations(tables.items(), 2):
-        unnamed = list(range(len(first))) in (first, second) and set(first) != set(second)
-        for at, (a, b) in enumerate(zip(first, second, strict=False)):
-            if a != b and not unnamed:
+    for one, other in combinations(tables, 2):
+        first = [str(name) for name in tables[one]]
+        second = [str(name) for name in tables[other]]
+        default_numbers = [str(number) for number in range(len(first))]
+        if default_numbers in (first, second) and set(first) != set(second):
+            continue
+        for column in range(min(len(first), len(second))):
+            if first[column] != second[column]:
                 raise ValueError(
-                    f"column {at} is {b!r} in {other}, but {a!r} in {one}: "
-                    "give both the same columns in the same order"
+                    f"column {column} is {second[column]!r} in {other}, but {first[column]!r} "
+                    f"in {one}: give both the same columns in the same order"
                 )
 
 
@@ -1666,9 +2070,9 @@ def _check_table(X: Any, name: str = "X", least: int = 1) -> _Array:
 
 def _check_width(d: int) -> None:
     if d > _MOST_COLUMNS:
-        gibibytes = 12 * 8 * d * d / 2**30  # a fit's peak is twelve matrices of float64
+        gibibytes = _PEAK_MATRICES * np.dtype(float).itemsize * d * d / 2**30
         raise ValueError(
-            f"a dense fit on {d:,} columns needs about {gibibytes:,.0f} GiB, and the limit is "
+            f"a dense fit on {d:,} columns can need about {gibibytes:,.0f} GiB, and the limit is "
             f"{_MOST_COLUMNS:,} columns: use ldmlt.fit_compressed, in ldmlt.py"
         )
 
@@ -1681,18 +2085,25 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         labels = np.asarray(y, dtype=object)
     if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
         labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
-    lists = labels.dtype == object and any(k.__hash__ is None for k in set(map(type, labels.flat)))
-    if lists or labels.shape not in ((n,), (n, 1)):
-        hint = f". {_LABEL_SETS}" * (name == "y" and (lists or labels.ndim != 1))
-        seen = "lists or sets" if lists else f"shape {getattr(y, 'shape', labels.shape)}"
-        raise ValueError(f"{name} must be 1-D with length {n}, one label a row; got {seen}{hint}")
+    types = set(map(type, labels.flat)) if labels.dtype == object else set()
+    holds_lists = any(label_type.__hash__ is None for label_type in types)
+    if holds_lists or labels.shape not in ((n,), (n, 1)):
+        seen = "lists or sets" if holds_lists else f"shape {getattr(y, 'shape', labels.shape)}"
+        message = f"{name} must be 1-D with length {n}, one label a row; got {seen}"
+        if name == "y" and (holds_lists or labels.ndim != 1):
+            message += f". {_LABEL_SETS}"
+        raise ValueError(message)
+
     labels = labels.ravel()
-    missing = np.ma.getmaskarray(y).ravel() if np.ma.isMaskedArray(y) else np.zeros(n, bool)
+    is_missing = np.zeros(n, bool)
+    if np.ma.isMaskedArray(y):
+        is_missing |= np.ma.getmaskarray(y).ravel()
     if labels.dtype.kind in "OT":
-        missing = missing | np.fromiter(map(_is_missing, labels), bool, n)
+        is_missing |= np.fromiter(map(_is_missing, labels), bool, n)
     elif labels.dtype.kind in "fcmM":
-        missing = missing | ~np.isfinite(labels)
-    for row in np.flatnonzero(missing)[:1]:
+        is_missing |= ~np.isfinite(labels)
+    if is_missing.any():
+        row = is_missing.argmax()
         raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
     return labels
 
@@ -1701,10 +2112,13 @@ def _encode(y: _Array) -> tuple[_Array, _Array]:
     """Number classes in order of appearance, so that their names cannot matter; return both."""
     if y.dtype == object:
         codes: dict[Any, int] = {}
-        labels = np.array([codes.setdefault(label, len(codes)) for label in y], np.int64)
+        labels = np.array([codes.setdefault(name, len(codes)) for name in y], np.int64)
         return labels, np.fromiter(codes, object)
-    _, first, inverse = np.unique(y, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse], y[np.sort(first)]
+    names, first_rows, name_of_row = np.unique(y, return_index=True, return_inverse=True)
+    by_appearance = np.argsort(first_rows)
+    code_of_name = np.empty(len(names), np.int64)
+    code_of_name[by_appearance] = np.arange(len(names))
+    return code_of_name[name_of_row], names[by_appearance]
 
 
 def _check_classes(y: Any, n: int) -> _Array:
@@ -1721,45 +2135,60 @@ def _check_classes(y: Any, n: int) -> _Array:
     return labels
 
 
-def _check_groups(groups: Any, labels: _Array, strategy: str) -> _Array | None:
+def _check_groups(groups: Any, n: int, strategy: str) -> _Array | None:
     """Return group codes, if there are groups."""
     if groups is None:
         return None
-    _require(strategy == "nearest", "strategy", "'nearest' if there are groups", strategy)
-    codes, names = _encode(_check_labels(groups, len(labels), "groups"))
-    one_of_class = np.empty(labels.max() + 1, int)
-    one_of_class[labels] = codes
-    if (one_of_class[labels] == codes).all():
-        cause = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
-        raise ValueError(f"{cause}, but a row's similar neighbours must come from other groups")
+    if strategy not in ("nearest", "ranking"):
+        raise ValueError(f"strategy={strategy!r} takes no groups; use the default, 'nearest'")
+    codes, names = _encode(_check_labels(groups, n, "groups"))
+    if len(names) == 1:
+        raise ValueError(f"groups holds only one group, {_FROM_OTHER_GROUPS}")
     return codes
+
+
+def _check_spread(labels: _Array, groups: _Array | None) -> None:
+    """Refuse groups if each label keeps to one of them."""
+    if groups is None:
+        return
+    some_group = np.empty(labels.max() + 1, int)  # for each label
+    some_group[labels] = groups
+    if (some_group[labels] == groups).all():
+        raise ValueError(f"no class lies in two groups, {_FROM_OTHER_GROUPS}")
 
 
 def _are_measurements(labels: _Array, names: _Array) -> bool:
     """Tell whether labels are many fractions, of which most rows have their own."""
-    many = len(names) > 2 * _MOST_FRACTIONAL_CLASSES and names.dtype.kind == "f"
-    return bool(many and (names % 1).any() and 2 * np.sum(np.bincount(labels) == 1) > len(labels))
+    if names.dtype.kind != "f" or len(names) <= 2 * _MOST_FRACTIONAL_CLASSES:
+        return False
+    lone_rows = np.sum(np.bincount(labels) == 1)
+    return bool((names % 1).any() and lone_rows > len(labels) / 2)
 
 
 def _warn_of_odd_labels(names: _Array) -> bool:
     """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    doubt = ""
-    spelled: dict[Any, str] = {}
-    for name in [] if names.dtype.kind in "biu" else names.tolist():
-        spelling, shown = _spelling(name), f"{name!r} ({type(name).__name__})"
-        if spelling in spelled:
-            doubt = f"both {spelled[spelling]} and {shown}, which count as two classes; "
+    if names.dtype.kind in "biu":
+        return False
+    doubt = None
+    shown_by_spelling: dict[Any, str] = {}
+    for name in names.tolist():
+        spelling = _spelling(name)
+        shown = f"{name!r} ({type(name).__name__})"
+        if spelling in shown_by_spelling:
+            doubt = f"both {shown_by_spelling[spelling]} and {shown}, which count as two classes; "
             doubt += "if they are one, spell them alike"
         elif spelling in ("", "nan"):
             doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        spelled[spelling] = shown
-    fractional = any(isinstance(s, Decimal) and s != s.to_integral_value() for s in spelled)
-    if fractional and len(names) > _MOST_FRACTIONAL_CLASSES:
+        shown_by_spelling[spelling] = shown
+
+    values = [spelling for spelling in shown_by_spelling if isinstance(spelling, Decimal)]
+    has_fractions = any(value != value.to_integral_value() for value in values)
+    if has_fractions and len(names) > _MOST_FRACTIONAL_CLASSES:
         doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
         doubt += "for a regression target use ldmlt.fit_regression, in ldmlt.py"
-    if doubt:
+    if doubt is not None:
         _warn(f"y holds {doubt}", UserWarning)
-    return bool(doubt)
+    return doubt is not None
 
 
 def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
@@ -1773,35 +2202,41 @@ def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
         raise type(error)(f"{wanted}: {error}") from None
     if rows.shape[1] != width or rows.dtype == bool:
         raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
-    for place in np.argwhere((rows < 0) | (rows >= n) | (rows % 1 != 0))[:1]:
-        raise ValueError(f"{wanted}; {_cell(name, place, rows[tuple(place)])}")
+    is_bad = (rows < 0) | (rows >= n) | (rows % 1 != 0)
+    if is_bad.any():
+        index = np.argwhere(is_bad)[0]
+        raise ValueError(f"{wanted}; {_cell(name, index, rows[tuple(index)])}")
     return np.ascontiguousarray(rows, dtype=np.int64)
 
 
-def _check_metric(M: Any, name: str, d: int | None, definite: bool = True) -> tuple[_Array, _Array]:
-    """Return a metric scaled to a unit diagonal, C, and `root`: M is C * outer(root, root).
+def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
+    """Return C, of a unit diagonal, and `norms`, for which M is C * outer(norms, norms).
 
     Judging C, not M, keeps every test free of the columns' units.
     """
     matrix = _floats(_check_array(M, name, 2))
-    d = max(len(matrix), 1) if d is None else d
+    if d is None:
+        d = max(len(matrix), 1)
     _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
-    root = np.sqrt(np.abs(matrix.diagonal()))
-    root[root == 0] = 1.0
-    C = matrix / root / root[:, None]
-    if np.abs(C - C.T).max() > _SLACK:
-        i, j = np.argwhere(np.abs(C - C.T) > _SLACK)[0]
+    norms = np.sqrt(np.abs(matrix.diagonal()))
+    norms[norms == 0] = 1.0
+    C = matrix / norms / norms[:, None]
+
+    is_lopsided = np.abs(C - C.T) > _SLACK
+    if is_lopsided.any():
+        i, j = np.argwhere(is_lopsided)[0]
         fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif definite and not _cholesky(C + _SLACK * np.sqrt(d) * np.eye(d)).any():
+    elif not _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
         lowest = np.linalg.eigvalsh(C)[0]
         fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
     else:
-        return (C + C.T) / 2, root
+        return (C + C.T) / 2, norms
+
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
     sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
-    real = sizes > _ROUNDING_ROW * sizes.max()
-    if sizes[~real].any():
-        return _check_metric(matrix * np.outer(real, real), name, d)
+    is_real = sizes > _ROUNDING_ROW * sizes.max()
+    if sizes[~is_real].any():
+        return _check_metric(matrix * np.outer(is_real, is_real), name, d)
     raise ValueError(f"{name} must be {fault}")
 
 
@@ -1809,47 +2244,57 @@ def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return a copy of (d, l) orthonormal columns."""
     U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
     _require(d == len(U) >= U.shape[1] >= 1, name, f"({d}, l), with l from 1 to {d}", U.shape)
-    if (error := np.abs(U.T @ U - np.eye(U.shape[1])).max()) > 10 * _SLACK:
+    error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
+    if error > 10 * _SLACK:
         raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
     return U
 
 
-def _require(holds: Any, name: str, allowed: str, value: Any) -> Any:
-    """Return an option's value, or say what it must be."""
+def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
+    """Say what an option must be, unless it is that."""
     if not holds:
         raise ValueError(f"{name} must be {allowed}; got {value!r}")
-    return value
 
 
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    holds = is_number and low < float(value) < high
-    return float(_require(holds, name, f"a number in the open range ({low}, {high})", value))
+    allowed = f"a number in the open range ({low}, {high})"
+    _require(is_number and low < float(value) < high, name, allowed, value)
+    return float(value)
 
 
 def _check_optional(value: Any, name: str) -> float | None:
-    return _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
+    """Return None, or a number of at least 0."""
+    if value is not None:
+        _require(_check_number(value, name) >= 0, name, "at least 0", value)
+    return value
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
-    holds = isinstance(value, int | np.integer) and value is not True and 1 <= value <= most
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
-    return int(_require(holds, name, f"an integer {allowed}", value))
+    _require(is_integer and 1 <= value <= most, name, f"an integer {allowed}", value)
+    return int(value)
 
 
-def _check_choice(value: Any, name: str, *allowed: str) -> str:
-    holds = isinstance(value, str) and value in allowed
-    return _require(holds, name, f"one of {', '.join(map(repr, allowed))}", value)
+def _check_choice(value: Any, name: str, *choices: str) -> str:
+    allowed = "one of " + ", ".join(map(repr, choices))
+    _require(isinstance(value, str) and value in choices, name, allowed, value)
+    return value
 
 
 def _check_jobs(n_jobs: Any) -> int:
     """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
-    holds = n_jobs is None or (isinstance(n_jobs, int | np.integer) and n_jobs != 0)
-    n_jobs = _require(holds, "n_jobs", "None or an integer other than 0", n_jobs) or 1
+    if n_jobs is None:
+        return 1
+    is_integer = isinstance(n_jobs, int | np.integer)
+    _require(is_integer and n_jobs != 0, "n_jobs", "None or an integer other than 0", n_jobs)
+    if n_jobs > 0:
+        return int(n_jobs)
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
-    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
+    return int(max(cores + 1 + n_jobs, 1))
 
 
 def _check_seed(random_state: Any) -> np.random.Generator:
@@ -1870,7 +2315,7 @@ class _Plan:
 
     def __init__(
         self,
-        method: tuple[str, str, Any, int | None],
+        method: _Method,
         gamma: float,
         rank: int | None,
         max_iter: int,
@@ -1880,23 +2325,38 @@ class _Plan:
         verbose: bool,
         callback: _Callback,
     ) -> None:
-        solver, loss, regularizer, block_size = method
-        self.online = _check_choice(solver, "solver", "batch", "online") == "online"
-        self.hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
-        self.regularizer = _check_regularizer(regularizer)
-        if self.online and (self.hinge or self.regularizer is not _frobenius):
-            raise ValueError(
-                "solver='online' has only loss='squared_hinge' with regularizer='frobenius'; "
-                f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
-            )
-        holds = block_size is None or (self.online and _check_count(block_size, "block_size") > 1)
-        self.block_size = _require(
-            holds, "block_size", "2 or more, with solver='online'", block_size
-        )
-        self.gamma, self.tol = _check_number(gamma, "gamma", 0), _check_optional(tol, "tol")
+        self.method = method
+        self.gamma = _check_number(gamma, "gamma", 0)
         self.rank = None if rank is None else _check_count(rank, "rank")
-        self.max_iter, self.n_jobs = _check_count(max_iter, "max_iter"), _check_jobs(n_jobs)
-        self.rng, self.report = _check_seed(random_state), _reporter(verbose, callback)
+        self.max_iter = _check_count(max_iter, "max_iter")
+        self.tol = _check_optional(tol, "tol")
+        self.n_jobs = _check_jobs(n_jobs)
+        self.rng = _check_seed(random_state)
+        self.report = _Reporter(verbose, callback)
+
+
+class _Method(NamedTuple):
+    """Which problem is solved, and how."""
+
+    is_online: bool
+    is_hinge: bool
+    regularizer: _Regularizer
+    block_size: int | None
+
+
+def _check_method(solver: str, loss: str, regularizer: Any, block_size: int | None) -> _Method:
+    is_online = _check_choice(solver, "solver", "batch", "online") == "online"
+    is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
+    function = _check_regularizer(regularizer)
+    if is_online and (is_hinge or regularizer != "frobenius"):
+        raise ValueError(
+            "solver='online' has only loss='squared_hinge' with regularizer='frobenius'; "
+            f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
+        )
+    if block_size is not None:
+        holds = is_online and _check_count(block_size, "block_size") > 1
+        _require(holds, "block_size", "2 or more, with solver='online'", block_size)
+    return _Method(is_online, is_hinge, function, block_size)
 
 
 def _check_regularizer(function: Any) -> _Regularizer:
@@ -1904,18 +2364,20 @@ def _check_regularizer(function: Any) -> _Regularizer:
     if not callable(function):
         name = "regularizer (unless it is a function)"
         return _REGULARIZERS[_check_choice(function, name, *_REGULARIZERS)]
+    return partial(_checked_answer, function)
 
-    def checked(w: _Array) -> tuple[float, _Array]:
-        at_start, answer = (w == 1).all(), function(w)
-        paired = isinstance(answer, tuple | list) and len(answer) == 2
-        if not paired or np.ndim(answer[0]) or np.shape(answer[1]) != w.shape:
-            wanted = f"(value, gradient), a number and an array of shape {w.shape}"
-            raise ValueError(f"regularizer must return {wanted}; got {answer!r}")
-        if at_start and not np.isfinite(np.append(*answer)).all():
-            raise ValueError(f"regularizer must be finite at w = 1; got {answer!r}")
-        return answer[0], answer[1]
 
-    return checked
+def _checked_answer(function: Any, w: _Array) -> tuple[float, _Array]:
+    is_at_start = (w == 1).all()
+    answer = function(w)
+    is_a_pair = isinstance(answer, tuple | list) and len(answer) == 2
+    if not is_a_pair or np.ndim(answer[0]) or np.shape(answer[1]) != w.shape:
+        wanted = f"(value, gradient), a number and an array of shape {w.shape}"
+        raise ValueError(f"regularizer must return {wanted}; got {answer!r}")
+    value, gradient = answer
+    if is_at_start and not np.isfinite(np.append(value, gradient)).all():
+        raise ValueError(f"regularizer must be finite at w = 1; got {answer!r}")
+    return value, gradient
 
 
 def _check_similar(labels: Any, name: str, m: int) -> _Array:
@@ -1923,7 +2385,9 @@ def _check_similar(labels: Any, name: str, m: int) -> _Array:
     if m == 0:
         raise ValueError("pairs has no rows: there is nothing to learn from")
     values = _check_labels(labels, m, name)
-    for row in np.flatnonzero(~np.isin(values.astype(object), (1, 0, -1)))[:1]:
+    is_allowed = np.isin(values.astype(object), (1, 0, -1))
+    if not is_allowed.all():
+        row = is_allowed.argmin()
         allowed = "+1 or True (similar), or -1, 0 or False (dissimilar)"
         raise ValueError(f"{name} must be {allowed}; {name}[{row}] is {values.tolist()[row]!r}")
     return np.asarray(values == 1, dtype=bool)
@@ -1935,7 +2399,8 @@ def _check_targets(targets: Any, similar: _Array) -> _Array:
     if len(b) == 2 and (isinstance(targets, tuple) or len(similar) != 2):
         b = np.where(similar, b[0], b[1])
     if len(b) != len(similar):
-        raise ValueError(f"targets must be (s, d) or have length {len(similar)}; got {len(b)}")
-    for row in np.flatnonzero(b < 0)[:1]:
-        raise ValueError(f"targets must be distances of at least 0; pair {row} has {b[row]}")
+        raise ValueError(f"targets must be (near, far) or have length {len(similar)}; got {len(b)}")
+    if (b < 0).any():
+        pair = (b < 0).argmax()
+        raise ValueError(f"targets must be distances of at least 0; pair {pair} has {b[pair]}")
     return b

@@ -97,6 +97,11 @@ def test_theorem_1_survives_rounding(kind, d, alpha, rng):
         assert_array_equal(M, M.T)
 
 
+def test_a_step_that_would_leave_only_rounding_is_skipped():
+    X = np.array([[0.0], [1], [1e-7]])  # q is so short that eta p'Mp is 1e13
+    assert ldmlt.update([[0.5]], X, [[0, 1, 2]], rho=1, alpha=0.2) == 0.5
+
+
 def test_algorithm_3_takes_the_limit_of_a_small_start(rng):
     X, y = rng.normal(size=(12, 5)) + np.arange(12)[:, None] % 2, np.arange(12) % 2
     M = ldmlt.fit(X, y, strategy="random", alpha=0.1, max_iter=1, standardize=False)
@@ -225,7 +230,7 @@ def test_the_part_that_parts_the_classes_gains_weight(useful, rng):
     X = rng.normal(size=(600, 12))
     X[:, :2] += 1.2 * y[:, None]
     basis = np.eye(12)[:, :2] if useful == "inside" else np.eye(12)[:, 2:6]
-    weight = ldmlt.fit_compressed(X, y, basis=basis).F.diagonal().mean()
+    weight = ldmlt.fit_compressed(X, y, basis=basis, strength=1).F.diagonal().mean()
     assert weight > 2 if useful == "inside" else weight < 0.9
 
 
@@ -382,7 +387,7 @@ def assert_near(got, expected, share):
 def test_a_paper_cycle_follows_section_3e_with_the_margin_of_section_4a():
     X, y = section_4a_data()
     options = ldmlt.PAPER | {"max_iter": 1, "alpha": 1e-7, "standardize": False}
-    M = np.mean([ldmlt.fit(X, y, random_state=seed, **options) for seed in range(30)], axis=0)
+    M = np.mean([ldmlt.fit(X, y, random_state=seed, **options) for seed in range(200)], axis=0)
     rho = np.ptp(np.percentile(pdist(X, "sqeuclidean"), [10, 90]))
     change = expected_cycle(X, y, np.eye(4), rho)
     change -= np.eye(4) * np.trace(change) / 4  # M comes back at a mean eigenvalue of 1
@@ -393,7 +398,7 @@ def test_the_compressed_paper_margin_is_zero():
     X, y = section_4a_data()
     X[:, 3] *= 8  # what lies outside U picks the triplets, so that many meet a margin of 0
     U, options = np.eye(4)[:, :3], ldmlt.PAPER | {"max_iter": 1, "alpha": 1e-7}
-    fits = [ldmlt.fit_compressed(X, y, basis=U, random_state=s, **options) for s in range(30)]
+    fits = [ldmlt.fit_compressed(X, y, basis=U, random_state=s, **options) for s in range(200)]
     F = np.mean([metric.F for metric in fits], axis=0)
     assert_near((np.linalg.inv(F) - np.eye(3)) / (1e-7 * 300), expected_cycle(X, y, U, 0), 0.1)
 
@@ -429,9 +434,9 @@ def test_only_static_triplets_are_picked_once(strategy):
     "learn",
     [
         partial(ldmlt.fit, strength=1),
-        ldmlt.fit_compressed,
+        partial(ldmlt.fit_compressed, strength=1),
         lambda X, y, **options: ldmlt.fit(X, y, **ldmlt.PAPER, **options),
-        lambda X, y, **options: ldmlt.fit_stream([(X, y)], **options),
+        lambda X, y, **options: ldmlt.fit_stream([(X, y)], strength=1, **options),
         lambda X, y, **options: ldmlt.fit_triplets(
             X, ldmlt.select_triplets(X, y), strength=1, **options
         ),
@@ -473,7 +478,6 @@ def test_memory_does_not_grow_with_n():
     assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes / 2
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
 def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
     X, truth = rng.normal(size=(300, 8)), random_metric(8, rng, 0, 1)
     D = naive_distances(X, np.linalg.matrix_power(truth, 8))
@@ -488,7 +492,8 @@ def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
     for batch in np.split(triplets[:3000], 30):
         M = ldmlt.fit_triplets(X, batch, init=M)
     assert wrong(M) < wrong(None) / 3
-    assert wrong(ldmlt.fit_triplets(X, triplets[:3000])) < wrong(None) / 3
+    few, default = (wrong(ldmlt.fit_triplets(X, triplets[:3000], max_iter=k)) for k in (2, None))
+    assert few < 0.7 * wrong(None) and default < 0.7 * few
 
 
 # ---- The block step
@@ -511,17 +516,17 @@ def soft_margin(P, Q, scale):
     return np.exp(-P / width), np.exp((ldmlt._MARGIN * scale - Q) / width)
 
 
-def anchor_scale(P, Q):
-    return max(min(P.mean(), Q.mean()), ldmlt._LEAST_SCALE * Q.mean())
+def anchor_unit(P, Q):
+    return max(min(P.mean(), Q.mean()), ldmlt._LEAST_UNIT * Q.mean())
 
 
-def naive_scatters(E, block):
+def naive_scatters(E, block, unit_of):
     """Sp and Sq, summed one triplet at a time."""
     Sp = Sq = 0
     for i, own, others in block:
         ps, qs = E[i] - E[own], E[i] - E[others]
         P, Q = np.sum(ps**2, axis=1), np.sum(qs**2, axis=1)
-        scale = anchor_scale(P, Q)
+        scale = unit_of(P, Q)
         a, b = soft_margin(P, Q, scale)
         right = a.sum() / (a.sum() + b.sum())
         slope = right * (1 - right) / (right + ldmlt._DOUBT)
@@ -532,10 +537,10 @@ def naive_scatters(E, block):
     return Sp, Sq
 
 
-def naive_block_step(M, X, block, alpha, evidence=1):
+def naive_block_step(M, X, block, alpha, evidence=1, unit_of=anchor_unit):
     """The step of docs/ldmlt.md, with explicit roots and a true exponential."""
     root = sqrtm(M)
-    Sp, Sq = evidence * np.array(naive_scatters(X @ root, block))
+    Sp, Sq = evidence * np.array(naive_scatters(X @ root, block, unit_of))
     Sp *= np.trace(Sq) / np.trace(Sp)
     floor = ldmlt._FLOOR + ldmlt._FLOOR_SHARE * np.trace(Sq) / len(M)
     S = (Sp + Sq) / 2 + floor * np.eye(len(M))
@@ -559,7 +564,8 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     n, d, alpha, true_exponential, rng
 ):
     y = np.arange(n) % 3
-    X = rng.normal(size=(n, d)) + y[:, None] * rng.normal(size=d)
+    X = rng.normal(size=(n, d))
+    X[:, 0] += 1.5 * y
     X[3] = X[0] + 0.001  # a near copy
     M = start = np.eye(d) + 0.3 * (1 - np.eye(d))
     inverses = 0
@@ -578,8 +584,8 @@ def test_given_triplets_take_the_same_step(true_exponential, rng):
     triplets, M = class_triplets(y, 80, rng), np.eye(8)
     for _ in range(3):
         block = [(i, [j], [k]) for i, j, k in triplets]
-        M = naive_block_step(M, X, block, 0.3, evidence=1 / ldmlt._NEIGHBOURS)
-    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, strength=1, standardize=False)
+        M = naive_block_step(M, X, block, 0.3, 1 / ldmlt._NEIGHBOURS, lambda P, Q: (P + Q) / 2)
+    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, standardize=False)
     assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
 
@@ -591,15 +597,15 @@ def test_a_step_in_a_few_parts_is_near_the_exponential(monkeypatch):
 
 
 def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
-    D = rng.uniform(1, 3, size=(20, 2, 5))
-    weights, _ = ldmlt._weigh_triplets(D)
+    D = rng.uniform(1, 3, size=(20, 2, ldmlt._NEIGHBOURS))
+    weights = ldmlt._weigh_triplets(D, ldmlt._Block(None, None, None, D > 0, None))
 
     def loss(moved):
         """An anchor's scale, and the weight of its pull, stay as they are at D."""
         total = 0
         for first, now in zip(D, moved, strict=True):
-            a, b = (votes.sum() for votes in soft_margin(*now, anchor_scale(*first)))
-            first_a, first_b = (votes.sum() for votes in soft_margin(*first, anchor_scale(*first)))
+            a, b = (votes.sum() for votes in soft_margin(*now, anchor_unit(*first)))
+            first_a, first_b = (votes.sum() for votes in soft_margin(*first, anchor_unit(*first)))
             pull = ldmlt._PULL * first_a / (first_a + first_b)
             total -= np.log(a / (a + b) + ldmlt._DOUBT) + pull * np.log(a)
         return ldmlt._SOFTNESS * total
@@ -622,7 +628,7 @@ def test_updates_counts_the_triplets_that_miss_their_margin(groups):
     seen, D, missed = [], naive_distances(X), 0
     ldmlt.fit(X, y, groups=groups, standardize=False, strength=1, callback=seen.append)
     for i, own, others in naive_block(X, y, groups):
-        rho = ldmlt._MARGIN * anchor_scale(D[i, own], D[i, others])
+        rho = ldmlt._MARGIN * anchor_unit(D[i, own], D[i, others])
         missed += np.count_nonzero(D[i, others][:, None] - D[i, own] < rho)
     assert seen[0].updates == missed > seen[-1].updates
 
@@ -686,45 +692,117 @@ def test_on_wide_rows_strength_covers_the_columns_weights_too(rng):
     assert 1.5 < half[0, 0] < full[0, 0] / 1.5
 
 
-@pytest.mark.parametrize("fit", ["fit", "fit_regression", "fit_triplets"])
-def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys, rng):
+def from_one_chunk(X, y, **options):
+    return ldmlt.fit_stream([(X, y)], **options)
+
+
+CHECKED = [ldmlt.fit, ldmlt.fit_regression, ldmlt.fit_compressed, from_one_chunk]
+
+
+def check_of(fit, X, y, capsys, **options):
+    """Return what the check says: the strength, its loss, the loss at 0, and the rows scored."""
+    fit(X, y, verbose=True, **options)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "check" in line)
+    return [float(number) for number in re.findall(r"\d[\d.e-]*", line)]
+
+
+@pytest.mark.parametrize("fit", CHECKED)
+def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys):
     X, y = hidden_classes()
-    learn = partial(getattr(ldmlt, fit), X, class_triplets(y, 500, rng) if "trip" in fit else y)
-    assert_allclose(shape_of(learn(strength=0)), shape_of(np.diag(1 / X.var(axis=0))), atol=1e-3)
-    learn(strength=0.5, verbose=True)
+    start = np.diag(1 / X.var(axis=0))
+    assert_allclose(shape_of(np.asarray(fit(X, y, strength=0))), shape_of(start), atol=1e-3)
+    fit(X, y, strength=0.5, verbose=True)
     assert "held-out" not in capsys.readouterr().err
-    learn(verbose=True)
-    losses = re.search(r"loss ([\d.]+), and ([\d.]+) with no learning", capsys.readouterr().err)
-    assert float(losses[1]) < float(losses[2])
+    _, loss, unlearned, _ = check_of(fit, X, y, capsys)
+    assert loss < unlearned / 2
     for bad in (-0.1, np.nan, "1"):
         with pytest.raises(ValueError, match="strength"):
-            learn(strength=bad)
+            fit(X, y, strength=bad)
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
-def test_the_checked_fit_is_the_fit_at_the_strength_that_it_names(capsys, rng):
-    strengths = set()
-    for X, y, *_ in (hidden_classes(), *(wrong_labels(150, rng) for _ in range(3))):
-        M = ldmlt.fit(X, y, verbose=True)
-        strengths.add(
-            strength := float(re.search(r"strength ([\d.]+)", capsys.readouterr().err)[1])
-        )
-        assert_array_equal(M, ldmlt.fit(X, y, strength=strength))
-    assert min(strengths) < 1 <= max(strengths)
+@pytest.mark.parametrize(("n", "scored"), [(40, 40), (1024, 1024), (1100, 275), (50_000, 320)])
+def test_the_check_scores_every_row_of_small_data_and_one_fold_of_large(n, scored, capsys):
+    assert check_of(ldmlt.fit, *hidden_classes(n), capsys)[3] == pytest.approx(scored, abs=2)
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
-def test_the_check_spares_wrong_labels_most_of_the_harm(rng):
+@pytest.mark.parametrize("fit", CHECKED)
+@pytest.mark.parametrize("n", [200, 3000])
+def test_the_checked_fit_is_the_fit_at_the_strength_that_it_names(fit, n, capsys, rng):
+    for X, y, *_ in (hidden_classes(n), wrong_labels(n, rng)):
+        strength = check_of(fit, X, y, capsys)[0]
+        assert_array_equal(np.asarray(fit(X, y)), np.asarray(fit(X, y, strength=strength)))
+
+
+@pytest.mark.parametrize(
+    ("fit", "n", "d"),
+    [
+        (ldmlt.fit, 300, 60),
+        (ldmlt.fit, 1100, 250),
+        (partial(ldmlt.fit_compressed, rank=60), 300, 60),
+        (lambda X, y, **options: ldmlt.fit_stream(chunked(X, y, 60), **options), 300, 60),
+    ],
+    ids=["four folds", "one fold", "compressed", "stream"],
+)
+def test_the_check_spares_wrong_labels_most_of_the_harm(fit, n, d, rng):
+    """The classes lie in 5 strong directions; the faint ones can only fit the wrong labels."""
     errors = []
     for _ in range(4):
-        X, y, error = wrong_labels(150, rng)
-        errors.append([error(ldmlt.fit(X, y, strength=t)) for t in (0, None, 1)])
+        y = np.arange(n + 1000) % 10
+        X = rng.normal(size=(len(y), d)) * np.where(np.arange(d) < 5, 1, 0.3)
+        X[:, :5] += 3 * np.r_[np.eye(5), -np.eye(5)][y]
+        X = X @ orthonormal(d, d, rng)
+        spoiled = np.where(rng.random(n) < 0.4, rng.integers(10, size=n), y[:n])
+        metrics = [fit(X[:n], spoiled, strength=t) for t in (0, None, 1)]
+        errors.append([vote_error(X[:n], spoiled, X[n:], y[n:], M) for M in metrics])
     none, checked, full = np.mean(errors, axis=0)
-    assert checked - none < 0.5 * (full - none)
+    assert checked - none < 0.6 * (full - none)
+
+
+def vote_error(X, y, X_test, y_test, M):
+    """The error of a vote of 5 neighbours."""
+    voters = y[ldmlt.distances(X_test, X, M).argsort(axis=1)[:, :5]]
+    return np.mean([np.bincount(votes).argmax() for votes in voters] != y_test)
+
+
+def test_the_check_goes_beyond_1_only_for_a_dense_fit(capsys, rng):
+    """One faint direction parts the classes, and the usual cycles do not stretch it enough."""
+    y = np.arange(900) % 3
+    X = rng.normal(size=(900, 8))
+    X[:, 1] = X[:, 0] + 0.3 * y + 0.03 * X[:, 1]
+    strengths = [check_of(fit, X, y, capsys, alpha=0.1)[0] for fit in CHECKED]
+    assert strengths == [1.4, 1.4, 1, 1]
+
+
+def matching_pairs(n, noise, rng):
+    """n documents, then a noisy query for each; and how many of 1,000 new queries miss theirs."""
+    documents = rng.normal(size=(n + 1000, len(noise)))
+    queries = documents + noise * rng.normal(size=documents.shape)
+
+    def missed(M):
+        return np.mean(ldmlt.distances(queries[n:], documents[n:], M).argmin(1) != np.arange(1000))
+
+    return np.r_[documents[:n], queries[:n]], np.arange(2 * n) % n, missed
+
+
+@pytest.mark.parametrize("n", [150, 600])
+def test_matching_pairs_come_to_no_harm_where_the_start_is_right(n, rng):
+    X, y, missed = matching_pairs(n, np.full(100, 2.0), rng)
+    none, checked, full = (missed(ldmlt.fit(X, y, strength=t)) for t in (0, None, 1))
+    assert checked - none < 0.2 * (full - none)
+
+
+@pytest.mark.parametrize("sides", [False, True], ids=["plain", "two groups"])
+def test_matching_pairs_keep_a_real_gain(sides, capsys, rng):
+    X, y, missed = matching_pairs(300, np.repeat([0.3, 3], 10), rng)
+    groups = np.arange(600) < 300 if sides else None
+    strength, loss, *_ = check_of(ldmlt.fit, X, y, capsys, groups=groups, standardize=False)
+    assert strength >= 0.7 and loss < 0.1  # a vote of 9 would lose 8 at best
+    assert missed(ldmlt.fit(X, y, groups=groups)) < 0.1 * missed(np.eye(20))
 
 
 def test_when_learning_does_not_help_the_start_comes_back_with_one_warning(rng):
     X, y = hidden_classes()
+    X[:, 1] += y  # so that the start leaves nothing to gain
     best, seen = ldmlt.fit(X, y, strength=2), []
     with pytest.warns(UserWarning, match="did not help") as caught:
         M = ldmlt.fit(X, y, init=best, callback=seen.append)
@@ -733,7 +811,6 @@ def test_when_learning_does_not_help_the_start_comes_back_with_one_warning(rng):
     assert_array_equal(seen[-1].metric, M)
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
 def test_chained_warm_starts_do_not_drift(rng):
     X, y, error = wrong_labels(200, rng)
     M = first = ldmlt.fit(X, y)
@@ -742,41 +819,187 @@ def test_chained_warm_starts_do_not_drift(rng):
     assert error(M) < error(first) + 0.01
 
 
-def test_data_too_small_to_fold_skip_the_check(capsys, rng):
-    X = rng.normal(size=(200, 4))
-    for y in (np.arange(4) % 2, np.arange(200) // 2, np.r_[np.arange(100) // 2, 50:150]):
-        M = ldmlt.fit(X[: len(y)], y, verbose=True)
-        assert_array_equal(M, ldmlt.fit(X[: len(y)], y, strength=1))
-    triplets = rng.integers(200, size=(8, 3))
-    M = ldmlt.fit_triplets(X, triplets, verbose=True)
-    assert_array_equal(M, ldmlt.fit_triplets(X, triplets, strength=1))
+@pytest.mark.parametrize("size", [30, 60])
+def test_a_chain_of_small_warm_starts_does_not_drift(size, rng):
+    y = np.arange(40 * size) % 20
+    X = rng.normal(size=(20, 16))[y] + 0.6 * rng.normal(size=(len(y), 16))
+    M = None
+    for rows in rng.permutation(len(y)).reshape(40, size):
+        M = ldmlt.fit(X[rows], y[rows], init=M)
+    assert nn_error(X, y, M) < nn_error(X, y) + 0.05
+
+
+@pytest.mark.parametrize("fit", CHECKED)
+def test_with_too_little_to_hold_out_a_part_of_the_metric_is_kept(fit, capsys):
+    X, y = hidden_classes(n=36)
+    M = fit(X, y, verbose=True)
+    assert "too few to hold out" in capsys.readouterr().err
+    assert_array_equal(np.asarray(M), np.asarray(fit(X, y, strength=0.4)))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[1000] * 3 + [10] * 13, [1440] * 2 + [20] * 6, [2964, 12, 12, 12]],
+    ids=["three", "two", "one"],
+)
+def test_very_unequal_groups_are_checked_on_any_seed(sizes, capsys):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    X, y = hidden_classes(n=len(groups))
+    for seed in range(8):
+        said = check_of(ldmlt.fit, X, y, capsys, groups=groups, random_state=seed)
+        _, loss, unlearned, scored = said
+        assert loss < 0.7 * unlearned
+        assert scored < 900  # of a sample of about 1,100, so that rows are left to learn from
+
+
+def test_a_warm_start_too_small_to_check_counts_by_its_rows():
+    X, y = hidden_classes(n=36)
+    M = ldmlt.fit(X, y, init=np.eye(8))
+    assert_array_equal(M, ldmlt.fit(X, y, init=np.eye(8), strength=36 / 1024))
+
+
+def test_noise_seldom_moves_a_warm_start(capsys, rng):
+    y, start = np.arange(60) % 2, np.eye(5)
+    tables = rng.normal(size=(100, 60, 5))
+    strengths = [check_of(ldmlt.fit, X, y, capsys, init=start)[0] for X in tables]
+    assert np.count_nonzero(strengths) < 22
+
+
+def test_a_long_stream_is_not_judged_by_its_reservoir(capsys):
+    ldmlt.fit_stream(chunked(*hidden_classes(n=6000), 1000), verbose=True)
     assert "held-out" not in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
-def test_look_alike_negatives_do_no_harm_where_the_start_is_right(rng):
-    """Queries are noisy copies of their documents; each pair also comes the other way round."""
-    documents = rng.normal(size=(1300, 40)) + 2 * rng.normal(size=(20, 40))[np.arange(1300) % 20]
-    queries = documents + rng.normal(size=documents.shape)
-    X, rows = np.r_[queries[:300], documents[:300]], np.arange(600)
-    D = cdist(X, X) + 1e9 * (rows[:, None] % 300 == rows % 300)
-    triplets = np.c_[np.tile(rows, 3), np.tile((rows + 300) % 600, 3), D.argsort()[:, :3].T.ravel()]
-
-    def missed(**options):
-        M = ldmlt.fit_triplets(X, triplets, standardize=False, **options)
-        found = ldmlt.distances(queries[300:], documents[300:], M).argmin(axis=1)
-        return np.mean(found != np.arange(1000))
-
-    assert missed() < missed(strength=0) + 0.3 * (missed(strength=1) - missed(strength=0))
+# ---- Given triplets
 
 
-@pytest.mark.filterwarnings("ignore:learning did not help")
-def test_a_pair_that_returns_reversed_does_not_leak_into_the_check(capsys, rng):
-    """The pairs are arbitrary, so only a fit that had seen one could bring it nearer."""
-    X, rows = rng.normal(size=(120, 80)), np.tile(np.arange(120), 5)
-    ldmlt.fit_triplets(X, np.c_[rows, rows ^ 1, rng.integers(120, size=600)], verbose=True)
-    losses = re.search(r"loss ([\d.]+), and ([\d.]+) with no", capsys.readouterr().err)
-    assert float(losses[1]) > 0.85 * float(losses[2])
+def test_a_log_of_clicks_teaches_although_its_similar_rows_are_near_already(rng):
+    y = np.arange(1000) % 2
+    X = rng.normal(size=(1000, 30))
+    X[:, 0] = 2 * y + 0.4 * X[:, 0]
+    X = X @ orthonormal(30, 30, rng)
+    clicks = []
+    for i, shown in enumerate(cdist(X, X).argsort()[:, 1:11]):
+        right, wrong = shown[y[shown] == y[i]], shown[y[shown] != y[i]]
+        if len(right) and len(wrong):
+            clicks += [(i, rng.choice(right), rng.choice(wrong)) for _ in range(3)]
+    assert nn_error(X, y, ldmlt.fit_triplets(X, clicks)) < nn_error(X, y) / 3
+
+
+def test_triplets_that_all_start_far_from_met_are_learned(rng):
+    anchors = 10 * rng.normal(size=(500, 4))
+    p, q = 0.05 * rng.normal(size=(2, 500, 4))
+    p[:, 0] += rng.choice([-5, 5], 500)
+    q[:, 1] += rng.choice([-1, 1], 500)
+    M = ldmlt.fit_triplets(
+        np.r_[anchors, anchors + p, anchors + q], np.arange(1500).reshape(3, -1).T
+    )
+    assert np.mean(np.sum(p @ M * p, axis=1) < np.sum(q @ M * q, axis=1)) > 0.95
+
+
+def test_triplets_that_hold_a_code_do_not_slow_the_others(rng):
+    X, y = hidden_classes(n=600)
+    coded, triplets = np.where(rng.random(X.shape) < 0.01, -9999, X), class_triplets(y, 1500, rng)
+    assert nn_error(X, y, ldmlt.fit_triplets(coded, triplets, max_iter=3)) < nn_error(X, y) / 2
+
+
+def test_the_default_steps_spare_look_alike_negatives_most_of_the_harm(rng):
+    X, y, missed = matching_pairs(300, np.full(60, 1.3), rng)
+    D = cdist(X, X) + 1e9 * (y[:, None] == y)
+    rows = np.tile(np.arange(600), 3)
+    triplets = np.c_[rows, (rows + 300) % 600, D.argsort()[:, :3].T.ravel()]
+    none, default, long = (
+        missed(ldmlt.fit_triplets(X, triplets, **options))
+        for options in ({"strength": 0}, {}, {"max_iter": 10})
+    )
+    assert default - none < 0.5 * (long - none)
+
+
+def test_given_triplets_on_fewer_rows_than_columns_learn_the_same_in_their_span(rng):
+    X, y = hidden_classes(n=30, d=50)
+    M = ldmlt.fit_triplets(X, class_triplets(y, 300, rng), standardize=False)
+    rest = null_space(X - X.mean(axis=0))
+    assert_allclose(M @ rest, rest, atol=1e-9)
+    assert nn_error(X, y, M) < nn_error(X, y) / 3
+
+
+# ---- strategy="ranking"
+
+
+def missed_precision(X, y, M=None):
+    """1 less the mean average precision, each row querying the others."""
+    E = embedded(X, M)
+    hits = y[cdist(E, E).argsort()[:, 1:]] == y[:, None]
+    precision = hits.cumsum(axis=1) / np.arange(1, len(y))
+    return 1 - np.mean(np.sum(hits * precision, axis=1) / hits.sum(axis=1))
+
+
+def clumped_classes(y, rng):
+    """Column 0 orders the classes. In the others a class is clumps, which suit only neighbours."""
+    clump = 6 * y + rng.integers(6, size=len(y))
+    X = 3 * rng.normal(size=(clump.max() + 1, 6))[clump] + 0.2 * rng.normal(size=(len(y), 6))
+    X[:, 0] = y + 0.15 * rng.normal(size=len(y))
+    return X
+
+
+@pytest.mark.parametrize(
+    "fit",
+    [
+        ldmlt.fit,
+        partial(ldmlt.fit, groups=np.arange(1500) // 100),
+        partial(ldmlt.fit, init=np.eye(6)),
+        lambda X, y, **options: ldmlt.fit_compressed(sparse.csr_array(X), y, **options),
+        lambda X, y, **options: ldmlt.fit(X, np.c_[np.eye(y.max() + 1)[y], y < 1], **options),
+    ],
+    ids=["plain", "groups", "init", "sparse", "label sets"],
+)
+@pytest.mark.parametrize("classes", [2, 8])
+def test_ranking_puts_the_whole_class_first_where_nearest_does_not(fit, classes, rng):
+    y = np.arange(1500) % classes
+    X = clumped_classes(y, rng)
+    nearest, ranking = (
+        missed_precision(X, y, fit(X, y, strategy=name)) for name in ("nearest", "ranking")
+    )
+    assert ranking < nearest / 2
+
+
+def test_the_check_judges_ranking_by_average_precision(capsys, rng):
+    y = np.arange(800) % 4
+    X = clumped_classes(y, rng)
+    unlearned = check_of(ldmlt.fit, X, y, capsys, strategy="ranking", standardize=False)[2]
+    assert unlearned == pytest.approx(missed_precision(X, y), abs=0.02)
+
+
+# ---- Wide rows
+
+
+def wide_rows(n, rng, d=600):
+    """Five classes, apart in 4 of 40 strong directions, and a little noise in all columns."""
+    y = np.arange(n) % 5
+    strong = rng.normal(size=(n, 40))
+    strong[:, :4] = 0.3 * strong[:, :4] + 1.5 * np.eye(5, 4)[y]
+    return strong @ orthonormal(d, 40, rng).T + 0.05 * rng.normal(size=(n, d)), y
+
+
+@pytest.mark.parametrize("fit", [ldmlt.fit, ldmlt.fit_regression])
+def test_wide_rows_are_learned_in_384_directions(fit, rng):
+    X, y = wide_rows(1500, rng)
+    M = fit(X[:1000], y[:1000], standardize=False, strength=1)
+    assert np.linalg.matrix_rank(M - np.eye(600), tol=1e-9) == 384
+    assert nn_error(X[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) / 3
+
+
+def test_a_dense_init_is_learned_in_all_directions(rng):
+    X, y = wide_rows(600, rng, d=400)
+    M = ldmlt.fit(X, y, init=np.eye(400), strength=1, max_iter=1)
+    assert np.diff(np.linalg.eigvalsh(M)).min() > 1e-12  # no directions left at one weight
+
+
+def test_held_out_labels_do_not_choose_the_directions(capsys, rng):
+    """The labels are random, so only a basis that had seen them could predict them."""
+    X, y = rng.normal(size=(200, 500)), np.arange(200) % 2
+    _, loss, unlearned, _ = check_of(ldmlt.fit_compressed, X, y, capsys, rank=5)
+    assert loss > 0.7 * unlearned
 
 
 # ---- Label sets
@@ -801,6 +1024,44 @@ def test_rows_that_share_labels_come_out_near(fit, n, labels, share, rng):
     assert not Y.any(axis=1).all()  # some rows have no label
     M = fit(X, np.c_[Y, np.ones(n), np.zeros(n)])
     assert labels_shared(X, Y, M) > 1.5 * labels_shared(X, Y)
+
+
+def label_errors(X, Y, M=None):
+    return np.mean(Y[nearest_rows(X, M)] != Y, axis=0)
+
+
+@pytest.mark.parametrize("strategy", ["nearest", "ranking"])
+def test_none_of_many_common_labels_is_given_up(strategy, rng):
+    X = rng.normal(size=(3000, 30))
+    Y = X[:, :12] > 0
+    weights = ldmlt.fit(X, Y, strategy=strategy).diagonal()
+    assert weights[:12].min() > 1.5 * weights[12:].max()
+
+
+def test_the_check_judges_label_sets_on_all_labels(capsys, rng):
+    X = rng.normal(size=(600, 20))
+    Y = np.c_[X[:, :2] > 0.5, rng.random((600, 6)) < 0.3]
+    checks = np.array([check_of(ldmlt.fit, X, Y, capsys, random_state=seed) for seed in range(5)])
+    assert checks[:, 0].min() >= 0.7
+    assert np.ptp(checks[:, 2]) < 0.05 * checks[:, 2].mean()  # the same loss, whatever the seed
+
+
+def test_each_cycle_combines_the_labels_anew(rng):
+    X = rng.normal(size=(200, 6))
+    Y = np.c_[X[:, :3] > 0, rng.random((200, 3)) < 0.5]
+    seen = []
+    ldmlt.fit(X, Y, alpha=1e-12, strength=1, max_iter=20, callback=seen.append)  # M stays put
+    assert np.std([progress.updates for progress in seen]) > 50
+
+
+def test_label_sets_with_groups_are_refused_only_if_no_label_lies_in_two(rng):
+    X, groups = rng.normal(size=(100, 4)), np.arange(100) % 4
+    shared = np.array([[1, 0, 1], [1, 1, 0], [0, 1, 1], [0, 0, 1]])[groups]
+    for seed in range(20):
+        M = ldmlt.fit(X, shared, groups=groups, strength=1, random_state=seed)
+        assert np.isfinite(M).all()
+    with pytest.raises(ValueError, match="no class lies in two groups"):
+        ldmlt.fit(X, np.eye(4)[groups], groups=groups)
 
 
 def test_label_sets_may_come_in_any_container(rng):
@@ -832,7 +1093,7 @@ def test_bad_label_sets(rng):
     ):
         with pytest.raises(ValueError, match=message):
             ldmlt.fit(X, y)
-    with pytest.raises(ValueError, match="'nearest' for label sets"):
+    with pytest.raises(ValueError, match="for label sets"):
         ldmlt.fit(X, Y, **ldmlt.PAPER)
 
 

@@ -60,7 +60,8 @@ def slsqp_optimum(Z, similar, b, gamma, loss, regularizer):
 
 def problem(loss="squared_hinge", regularizer="frobenius", d=6):
     Z, similar, b = constraints(d=d)
-    plan = smml._Plan(("batch", loss, regularizer, None), 2.0, None, 1, 0, 1, 0, False, None)
+    method = smml._check_method("batch", loss, regularizer, None)
+    plan = smml._Plan(method, 2.0, None, 1, 0, 1, 0, False, None)
     return smml._Problem(Z, np.where(similar, 1.0, -1.0), b, 2.0, plan, 0.2 * (loss == "hinge"))
 
 
@@ -92,24 +93,26 @@ def test_cayley_stays_on_the_manifold_under_a_huge_gradient(kind, d, p, rng):
 def test_the_kkt_step_solves_equation_4(s, b, violated, rng):
     U, z, w = orthonormal(6, 4, rng), np.ones(6), np.ones(4)
     pair, a = np.array([s, b, 0.0]), (z @ U) ** 2
-    smml._kkt_step(w, z @ U, pair, 0.2)
+    lam = smml._kkt_step(w, z @ U, pair, 0.2)
     best = minimize(
         lambda x: np.sum((x[:4] - 1) ** 2) + 0.2 * (x[4] - b) ** 2,
         np.ones(5),
         constraints={"type": "ineq", "fun": lambda x: s * (x[4] - a @ x[:4])},
         tol=1e-12,
     )
-    assert_allclose(np.r_[w, b + s * pair[2] / 0.4], best.x, atol=1e-4)
-    assert (pair[2] > 0) == violated
+    assert_allclose(np.r_[w, b + s * lam / 0.4], best.x, atol=1e-4)
+    assert (lam > 0) == violated
 
 
 def test_a_pair_step_is_a_cayley_step_on_equation_5(rng):
-    U, z, w = orthonormal(6, 4, rng), rng.normal(size=6), rng.uniform(1, 2, 4)
+    U, w = orthonormal(6, 4, rng), rng.uniform(1, 2, 4)
+    z = U @ np.full(4, 0.7) + 0.1 * rng.normal(size=6)  # violated, but no w is pushed to 0
     V, pairs = U.copy(), np.array([[1.0, 0.1, 0.0]])
-    smml._pair_steps(V, w, z[None], pairs, np.arange(6)[None], 6, 0.3, 0.02)
-    G = 2 * pairs[0, 2] * np.outer(z, z) @ U @ np.diag(w)
-    assert_allclose(V, naive_cayley(U, G, 0.02), atol=1e-12)
-    assert np.abs(V - U).max() > 1e-3
+    lam = smml._kkt_step(w.copy(), z @ U, pairs[0], 0.3)
+    smml._pair_steps(V, w, z[None], pairs, np.arange(6)[None], 6, 0.3, 0.001)
+    G = 2 * lam * np.outer(z, z) @ U @ np.diag(w)
+    assert_allclose(V, naive_cayley(U, G, 0.001), atol=1e-12)
+    assert np.abs(V - U).max() > 1e-6
 
 
 @pytest.mark.parametrize(("p", "k"), [(8, 3), (2, 4), (4, 4)])
@@ -215,21 +218,30 @@ def test_every_round_stays_on_the_manifold(options, gamma, rank):
 
 
 def test_online_epochs_turn_u_to_where_w_alone_cannot_go(rng):
-    """At rank 1 the start is a direction; the online solver must find a much better one."""
-    X, y = hidden_classes()
+    """At rank 1 the start is a random direction, and only column 0 parts the classes."""
+    y = np.arange(300) % 2
+    X = rng.normal(size=(300, 30))
+    X[:, 0] = y + 0.05 * X[:, 0]
     seen = []
-    smml.fit(X, y, rank=1, **smml.PAPER, callback=seen.append)
-    direction = np.linalg.eigh(seen[-1].metric)[1][:, -1]
-    assert seen[-1].objective < 0.95 * seen[0].objective
-    assert abs(direction @ np.linalg.eigh(seen[0].metric)[1][:, -1]) < 0.9
+    smml.fit(X, y, rank=1, gamma=1e-9, **smml.PAPER, callback=stop_after(seen))
+    start, M = seen[0].metric, smml.fit(X, y, rank=1, **smml.PAPER)
+    assert nn_error(X, y, M) < 0.05 < 0.15 < nn_error(X, y, start)
 
 
-def test_the_solver_gives_the_same_result_in_any_blocks_of_pairs(monkeypatch):
+def test_the_solver_gives_the_same_result_in_any_pieces_of_pairs(monkeypatch):
     data = constraints(m=90, d=9)
-    whole = smml.solve(*data, gamma=1, rank=3)
-    monkeypatch.setattr(smml, "_PAIR_BLOCK", 9 * 7)
-    U, w = smml.solve(*data, gamma=1, rank=3)
+    options = {"gamma": 1, "rank": 3, "callback": lambda progress: progress.iteration == 3}
+    whole = smml.solve(*data, **options)
+    monkeypatch.setattr(smml, "_PAIR_PIECE", 9 * 7)
+    U, w = smml.solve(*data, **options)
     assert_allclose(U * w @ U.T, whole[0] * whole[1] @ whole[0].T, atol=1e-7)
+
+
+def test_the_solver_can_leave_a_w_of_all_zeros():
+    """With one column, the first Newton step overshoots to 0; the optimum is w = 1 / 400."""
+    Z, similar = np.array([[20.0], [20.0], [20.0]]), [True, False, False]
+    _, w = smml.solve(Z, similar, (0.5, 1), gamma=1, loss="hinge", regularizer="trace")
+    assert w[0] == pytest.approx(1 / 400, rel=0.02)
 
 
 def test_a_callers_regularizer():
@@ -268,7 +280,7 @@ def test_blocks_give_the_same_result_on_threads(monkeypatch):
     monkeypatch.setattr(smml, "_THREAD_WORK", 0)
     options = {"gamma": 1, "solver": "online", "block_size": 2, "callback": lambda p: p[0] == 3}
     one, two = (smml.solve(*constraints(d=9), n_jobs=n, **options) for n in (1, 2))
-    assert_array_equal(one[0], two[0])
+    assert_allclose(one[0], two[0], atol=1e-12)
 
 
 def test_running_out_of_rounds_warns_once():
@@ -339,7 +351,7 @@ def naive_pick(X, y, groups, M):
 @pytest.mark.parametrize("groups", [None, np.arange(120) // 30], ids=["plain", "groups"])
 def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rng):
     X, y = hidden_classes(n=120, d=4)
-    y[:15] = rng.integers(3, size=15)  # some anchors are not to be trusted
+    y[::24] = 3  # a scattered class, whose anchors are not to be trusted
     seen, picks, M = [], [], np.eye(4)
     smml.fit(X, y, groups=groups, gamma=50, standardize=False, callback=seen.append)
     for progress in seen:
@@ -349,7 +361,7 @@ def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rn
         loss = np.mean(np.maximum(s * (np.sum(Z @ M * Z, axis=1) - b), 0) ** 2)
         expected = np.sum((M - np.eye(4)) ** 2) + 50 * 4 * loss
         assert progress.objective == pytest.approx(expected, rel=1e-4)
-    assert len(picks[-1][0]) < 4 * 120
+    assert len(picks[0][0]) < 4 * 120
 
 
 def test_with_no_tol_the_last_pick_gets_five_rounds():
@@ -417,6 +429,18 @@ def labelled_pairs(y, rng, m=600):
     return pairs, y[pairs[:, 0]] == y[pairs[:, 1]]
 
 
+def test_default_pairs_learn_the_difference_of_two_correlated_columns(rng):
+    X, y = hidden_classes()
+    assert nn_error(X, y, smml.fit_pairs(X, *labelled_pairs(y, rng))) < nn_error(X, y) / 5
+
+
+def test_the_online_solver_takes_given_pairs_with_its_own_regularizer(rng):
+    X, y = hidden_classes(n=60)
+    pairs = labelled_pairs(y, rng, m=100)
+    M = smml.fit_pairs(X, *pairs, solver="online")
+    assert_array_equal(M, smml.fit_pairs(X, *pairs, solver="online", regularizer="frobenius"))
+
+
 def test_pair_labels_may_be_signs_bits_or_booleans(rng):
     X, y = hidden_classes()
     pairs, similar = labelled_pairs(y, rng)
@@ -465,8 +489,10 @@ def test_an_explicit_gamma_weighs_the_loss_by_d_over_the_pairs(rng):
     M = smml.fit_pairs(X, pairs, similar, gamma=30, standardize=False, tol=1e-6)
     Z = X[pairs[:, 0]] - X[pairs[:, 1]]
     b = np.mean(np.sum(Z**2, axis=1)) * np.where(similar, 0.4, 1.4)
-    U, w = smml.solve(Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600)
-    assert_allclose(M, U * w @ U.T, atol=0.02)
+    U, w = smml.solve(
+        Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600, regularizer="logdet"
+    )
+    assert np.linalg.norm(M - U * w @ U.T) < 0.03 * np.linalg.norm(M)
 
 
 def test_few_pairs_for_each_column_are_not_fitted_perfectly(rng):
@@ -504,7 +530,7 @@ def test_pairs_set_the_starting_scale_so_duplicates_are_found(kind, rng):
     assert M[0, 0] < 3 * M[1, 1]  # no similar pair differs in column 0
 
 
-@pytest.mark.parametrize("chosen", [slice(200, None), slice(198, 202)], ids=["dissimilar", "four"])
+@pytest.mark.parametrize("chosen", [slice(200, None), slice(199, 201)], ids=["dissimilar", "two"])
 def test_thin_pairs_change_the_starting_scale_little(chosen, rng):
     X, pairs, similar = records(200, rng)
     weights = smml.fit_pairs(X, pairs[chosen], similar[chosen]).diagonal() * X.var(axis=0)

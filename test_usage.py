@@ -44,20 +44,78 @@ def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
     assert np.isfinite(np.asarray(names["M"])).all()
 
 
-def test_the_query_only_recipe_holds_in_an_hnsw_index(rng):
+def recipe(words):
+    (block,) = (block for block in blocks(ROOT / "docs" / "recipes.md") if words in block)
+    return block
+
+
+def recall(index, stored, queries, names):
+    """The share of the 10 nearest rows under M that an index finds."""
+    index.add(stored)
+    nearest = ldmlt.distances(names["X_test"], names["X"], names["M"]).argsort()[:, :10]
+    found = index.search(queries, 10)[1]
+    return np.mean([np.isin(row, true) for row, true in zip(found, nearest, strict=True)])
+
+
+def search_recipes(X, y):
+    """Return the recall of the query-only recipe, exact and in HNSW, and of the serving one."""
     faiss = pytest.importorskip("faiss")
-    (recipe,) = (b for b in blocks(ROOT / "docs" / "recipes.md") if "norms.std()" in b)
-    y = np.arange(4200) % 40
-    X = rng.normal(size=(4200, 48)) + rng.normal(size=(40, 48))[y]
-    X /= np.linalg.norm(X, axis=1, keepdims=True)  # as embeddings come
-    names = {"np": np, "ldmlt": ldmlt, "X": X[200:], "X_test": X[:200]}
-    names["M"] = ldmlt.fit(X[200:], y[200:])
-    exec(recipe, names)
-    index = faiss.IndexHNSWFlat(49, 16, faiss.METRIC_INNER_PRODUCT)
-    index.hnsw.efSearch = 64
-    index.add(names["stored"])
-    nearest = ldmlt.distances(X[:200], X[200:], names["M"]).argmin(axis=1)
-    assert np.mean(index.search(names["queries"], 1)[1][:, 0] == nearest) > 0.9
+    names = {"np": np, "ldmlt": ldmlt, "X": X[100:], "X_test": X[:100]}
+    names["M"] = ldmlt.fit(X[100:], y[100:])
+    exec(recipe("norms.std()"), names)
+    d = X.shape[1]
+    graphs = faiss.IndexHNSWFlat(d + 1, 16, faiss.METRIC_INNER_PRODUCT), faiss.IndexHNSWFlat(d, 16)
+    for graph in graphs:
+        graph.hnsw.efSearch = 64
+    exact = recall(faiss.IndexFlatIP(d + 1), names["stored"], names["queries"], names)
+    approximate = recall(graphs[0], names["stored"], names["queries"], names)
+
+    names["rows"] = ldmlt.distances(X[:1], X[100:], names["M"]).argsort()
+    exec(recipe("at start-up"), names)
+    queries = ((X[:100] - names["centre"]) @ names["L"].T).astype(np.float32)
+    return exact, approximate, recall(graphs[1], names["stored"], queries, names)
+
+
+def test_the_query_only_recipe_holds_in_an_hnsw_index_at_unit_length(rng):
+    y = np.arange(4100) % 40
+    X = rng.normal(size=(4100, 48)) + rng.normal(size=(40, 48))[y]
+    assert min(search_recipes(X / np.linalg.norm(X, axis=1, keepdims=True), y)) > 0.85
+
+
+def test_on_a_table_it_holds_only_in_exact_search_and_the_serving_recipe_holds_in_both():
+    X, y = pytest.importorskip("sklearn.datasets").load_breast_cancer(return_X_y=True)
+    exact, approximate, serving = search_recipes(X, y)
+    assert min(exact, serving) > 0.95 and approximate < 0.7
+
+
+def test_the_saving_recipe_takes_names_that_are_numbers(tmp_path, monkeypatch):
+    pytest.importorskip("pandas")
+    monkeypatch.chdir(tmp_path)
+    X, y = hidden_classes()
+    names = {"np": np, "ldmlt": ldmlt, "X": X, "M": smml.fit(X, y, rank=3)}
+    names["metric"] = ldmlt.fit_compressed(X, y)
+    wavelengths = "pd.DataFrame(X, columns=range(400, 416, 2))"
+    exec(recipe("M.npz").replace('pd.DataFrame(X).add_prefix("pixel ")', wavelengths), names)
+    assert list(names["M"].columns[:2]) == ["400", "402"] and names["E"].shape == (300, 3)
+
+
+def test_the_manuals_pair_step_is_the_modules():
+    pytest.importorskip("sklearn")
+    names = {}
+    for block in blocks(ROOT / "docs" / "smml.md"):
+        exec(block, names)
+    U, w = np.eye(13)[:, :3].copy(), np.ones(3)
+    pair = np.array([[names["s"], names["b"], 0.0]])
+    smml._pair_steps(
+        U, w, names["z"][None], pair, np.arange(13)[None], 13, names["gamma"], names["tau"]
+    )
+    assert_allclose(U, names["U_new"], atol=1e-12)
+    assert_allclose(w, names["w"])
+
+
+def test_the_list_of_examples_is_whole():
+    listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "examples" / "README.md").read_text())
+    assert sorted(listed) == sorted(path.name for path in ROOT.glob("examples/*.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
@@ -65,6 +123,9 @@ def test_links_and_private_names_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for name in re.findall(r"`(_[A-Za-z]\w+)", text):
         assert hasattr(ldmlt, name) or hasattr(smml, name), name
 
@@ -166,6 +227,12 @@ def test_the_transformer_gets_its_folds_groups_in_a_pipeline(transformer, routin
     train, _ = next(GroupKFold(2).split(X, y, groups))
     expected = ldmlt.fit(X[train], y[train], groups=groups[train])
     assert_allclose(found["estimator"][0][0].metric_, expected)
+
+
+def test_the_transformer_takes_a_strategy(transformer):
+    X, y = hidden_classes()
+    learner = transformer(strategy="ranking").fit(X, y)
+    assert_allclose(learner.metric_, ldmlt.fit(X, y, strategy="ranking"))
 
 
 def test_the_transformer_wraps_fit_regression(transformer):
@@ -328,8 +395,9 @@ def test_the_code_that_both_modules_hold_is_identical():
         return {node.name: ast.get_source_segment(text, node) for node in nodes}
 
     ours, theirs = definitions(ldmlt), definitions(smml)
-    own = {"fit", "transform", "_Progress", "_Frame", "_start", "_Plan", "_check_plan"}
+    own = {"fit", "transform", "_Progress", "_Plan"}
     twins = ours.keys() & theirs.keys() - own
+    assert own <= ours.keys() & theirs.keys()
     assert {"components", "_jit", "_Space", "_check_array"} <= twins
     assert [name for name in twins if ours[name] != theirs[name]] == []
 

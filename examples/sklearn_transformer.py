@@ -24,8 +24,8 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
     """Learn a metric with `method`, and map rows into its space.
 
     `method` is "ldmlt" or "smml" for classes, or "regression" for `ldmlt.fit_regression`.
-    `max_iter`, `standardize`, `rank` and `gamma` (SMML) and `alpha` (LDMLT) go to that
-    function unless they are None, and `options` holds any further keywords for it.
+    `strategy`, `max_iter`, `standardize`, `rank` and `gamma` (SMML) and `alpha` (LDMLT) go to
+    that function unless they are None, and `options` holds any further keywords for it.
 
     The output has `n_components` columns, or as many as the input. With a `rank` it has at
     most that many, and none of zeros; LDMLT learns at full rank and is then cut.
@@ -42,6 +42,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         options: dict[str, Any] | None = None,
         random_state: Any = 0,
         *,
+        strategy: str | None = None,
         max_iter: int | None = None,
         standardize: bool | None = None,
         rank: int | None = None,
@@ -52,6 +53,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         self.n_components = n_components
         self.options = options
         self.random_state = random_state
+        self.strategy = strategy
         self.max_iter = max_iter
         self.standardize = standardize
         self.rank = rank
@@ -67,7 +69,7 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         rows, target = validate_data(self, X, y, ensure_min_samples=3, multi_output=label_sets)
 
         options = {"random_state": self.random_state, "groups": groups, **(self.options or {})}
-        for name in ("max_iter", "standardize", "rank", "gamma", "alpha"):
+        for name in ("strategy", "max_iter", "standardize", "rank", "gamma", "alpha"):
             if getattr(self, name) is not None:
                 options[name] = getattr(self, name)
         rank = options.get("rank") if self.method == "smml" else options.pop("rank", None)
