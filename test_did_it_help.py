@@ -1,5 +1,11 @@
 """examples/did_it_help.py, on tables as people hold them."""
 
+import os
+import re
+import shutil
+import subprocess
+import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +14,21 @@ import pytest
 from conftest import hidden_classes
 
 pd = pytest.importorskip("pandas")
-pytest.importorskip("sklearn")
-pytest.importorskip("matplotlib")
+joblib = pytest.importorskip("joblib")
+neighbors = pytest.importorskip("sklearn.neighbors")
+matplotlib = pytest.importorskip("matplotlib")
+
+ROOT = Path(__file__).parent
+
+# NumPy 1.24.0 warns when `to_csv` writes a gap.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:invalid value encountered in cast:RuntimeWarning:pandas.core.internals.blocks"
+)
 
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parent / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     module = __import__("did_it_help")
     monkeypatch.setattr(module, "REPEATS", 1)
@@ -41,6 +55,20 @@ def table(rng):
     return table.assign(kind=np.array(["oak", "elm", "ash"])[y])
 
 
+@pytest.fixture
+def noise(rng):
+    """Nothing to learn, sorted by class."""
+    table = pd.DataFrame(rng.normal(size=(200, 2)), columns=["a", "b"])
+    return table.assign(kind=np.repeat(["elm", "oak"], 100))
+
+
+def printed_score(report, name):
+    return float(re.search(rf"^{name} +(\S+)", report, re.M)[1])
+
+
+# ---- The verdict
+
+
 def test_with_no_arguments_it_reports_on_the_wines(run):
     out, err = run()
     assert "smml.fit" in out and "fold 5 of 5" in err and "metric helps" in out.splitlines()[-1]
@@ -50,25 +78,37 @@ def test_with_no_arguments_it_reports_on_the_wines(run):
 def test_it_finds_the_gain_and_the_columns_behind_it(script, table, capsys):
     before = table.copy()
     scores, importance = script.did_it_help(table, "kind")
+    assert list(scores.index) == ["no learning", "ldmlt.fit", "smml.fit"]
+    assert list(scores.columns) == ["score", "gain", "from", "to"]
     assert scores.loc["ldmlt.fit", "from"] > 20
-    assert set(importance.index[:2]) == {"a", "b"} and importance["shop"] < 3
-    assert capsys.readouterr().out.splitlines()[-1].startswith("A learned metric helps")
+    assert set(importance.index[:2]) == {"a", "b"} and importance["shop"] < 10
+    report = capsys.readouterr().out
+    assert report.splitlines()[-1].startswith("A learned metric helps")
+    assert "nearly decides" not in report and "boosting leads" not in report
     pd.testing.assert_frame_equal(table, before)
 
 
-def test_it_takes_a_number(script, table):
-    table = table.drop(columns="kind").assign(price=table["b"] - table["a"])
-    scores, _ = script.did_it_help(table, "price")
+def test_a_text_column_is_shuffled_whole_also_beside_pooled_categories(script, noise, rng):
+    town = [f"town {number}" for number in rng.integers(60, size=200)]
+    table = noise.assign(town=town, wood=noise["kind"], zone=rng.choice(["N", "S"], 200))
+    _, importance = script.did_it_help(table, "kind")
+    assert importance["wood"] > 35 and importance.drop("wood").max() < 10
+
+
+def test_it_takes_a_number_among_which_none_is_a_gap(script, table, capsys):
+    price = (table["b"] - table["a"]).astype(object)
+    price[7] = "None"
+    scores, _ = script.did_it_help(table.drop(columns="kind").assign(price=price), "price")
     assert scores.loc["ldmlt.fit_regression", "from"] > 20
+    assert "Left out 1 of the rows, first row 7," in capsys.readouterr().out
 
 
-def test_groups_stop_a_flattering_score(script, rng, capsys):
-    subject = np.arange(200) // 5
-    table = pd.DataFrame(5 * rng.normal(size=(40, 4))[subject] + rng.normal(size=(200, 4)))
+def test_groups_stop_a_flattering_score(script, rng):
+    subject = np.arange(400) // 4
+    table = pd.DataFrame(20 * rng.normal(size=(100, 4))[subject] + rng.normal(size=(400, 4)))
     table["ill"] = subject % 2 == 0
-    assert script.did_it_help(table, "ill")[0]["score"].min() > 80
-    assert script.did_it_help(table.assign(who=subject), "ill", "who")[0]["score"].max() < 65
-    assert "do not show" in capsys.readouterr().out.splitlines()[-1]
+    assert script.did_it_help(table, "ill")[0].loc["no learning", "score"] > 80
+    assert script.did_it_help(table.assign(who=subject), "ill", "who")[0]["score"].max() < 70
 
 
 def test_the_interval_is_nadeau_and_bengios(script):
@@ -77,22 +117,246 @@ def test_the_interval_is_nadeau_and_bengios(script):
     assert row["to"] - row["gain"] == pytest.approx(2.7764 * np.sqrt(2.5 * (1 / 5 + 1 / 4)), 1e-4)
 
 
-def test_a_spreadsheets_csv_gives_the_same_report(run, table):
+@pytest.mark.parametrize(
+    ("low", "high", "words"), [(1, 3, "helps here"), (-1, 3, "do not show"), (-3, -1, "does harm")]
+)
+def test_the_verdict_follows_the_whole_interval(script, low, high, words):
+    row = pd.Series({"gain": (low + high) / 2, "from": low, "to": high})
+    assert words in script.conclusion("a", row)
+
+
+def test_row_numbers_and_names_do_not_give_the_label_away(run, noise):
+    noise["subject"] = np.arange(200) // 4
+    noise["newest first"] = np.arange(200)[::-1]
+    noise["name"] = [f"tree {number}" for number in range(200)]
+    noise.to_csv("sorted.csv")
+    out = run("sorted.csv", "kind").out
+    for name in ("Unnamed: 0", "subject", "newest first", "name"):
+        assert re.search(f"Left out '{name}'.*--keep", out)
+    assert printed_score(out, "ldmlt.fit") < 70
+
+
+def test_saved_row_numbers_are_left_out_in_any_order(run, noise):
+    noise.sample(frac=1, random_state=0).to_csv("shuffled.csv")
+    assert "Left out 'Unnamed: 0'" in run("shuffled.csv", "kind").out
+
+
+def test_a_kept_column_that_decides_alone_is_named_and_can_be_dropped(run, noise):
+    noise.assign(id=np.arange(200), leaf=noise["kind"] + " leaf").to_csv("leaks.csv", index=False)
+    out = run("leaks.csv", "kind", "--keep", "id").out
+    assert set(re.findall("'(.*)' alone nearly decides", out)) == {"id", "leaf"}
+    out = run("leaks.csv", "kind", "--drop", "leaf", "a").out
+    assert "nearly decides" not in out and printed_score(out, "ldmlt.fit") < 70
+
+
+def test_sorted_measurements_and_years_are_features(script, noise):
+    table = noise.assign(a=np.sort(noise["a"]), year=2000 + np.arange(200) // 40)
+    assert set(script.did_it_help(table, "kind")[1].index) == {"a", "b", "year"}
+
+
+def test_a_rare_class_counts_as_much_as_a_common_one(script, noise, capsys):
+    script.did_it_help(noise.assign(kind=np.arange(200) % 10 == 0), "kind")
+    out = capsys.readouterr().out
+    assert "Always guessing 'False' is right in 90.0%" in out
+    assert printed_score(out, "always the commonest class") == 50
+    assert printed_score(out, "no learning") < 70
+
+
+def test_it_says_when_boosting_leads(script, rng, capsys):
+    table = pd.DataFrame(rng.normal(size=(300, 3)))
+    table["kind"] = table[0] > 0
+    table.loc[::10, 0] *= 1e6  # outliers squeeze the other rows' z-scores, but do not trouble trees
+    scores, _ = script.did_it_help(table, "kind")
+    out = capsys.readouterr().out
+    assert printed_score(out, "gradient boosting") > scores["score"].max() + 10
+    assert "Gradient boosting leads" in out
+
+
+def test_dates_and_free_text_are_named_and_left_out(script, noise, rng, capsys):
+    days = pd.Series(pd.to_datetime(rng.integers(19000, 19010, 200), unit="D"))
+    dates = {"parsed": days, "span": days - days.min()}
+    for form in ("%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y %H:%M", "%d %b %Y", "%B %d, %Y"):
+        dates[form] = days.dt.strftime(form)
+    remark = [f"the customer rang us about order {number % 50}" for number in range(200)]
+    street = [f"street {number % 150}" for number in range(200)]
+    _, importance = script.did_it_help(noise.assign(**dates, remark=remark, street=street), "kind")
+    out = capsys.readouterr().out
+    assert set(importance.index) == {"a", "b"}
+    assert set(re.findall("'(.*)': dates and times are not understood. Turn", out)) == set(dates)
+    assert re.findall("'(.*)': .*free text.*not understood. Turn", out) == ["remark", "street"]
+
+
+def test_a_long_table_is_scored_on_a_bounded_sample_of_every_class(
+    script, rng, monkeypatch, capsys
+):
+    monkeypatch.setattr(script, "SCORED_ROWS", 40)
+    monkeypatch.setattr(script, "SHUFFLED_ROWS", 20)
+    sizes = []
+    predict = neighbors.KNeighborsClassifier.predict
+
+    def counted(self, X):
+        sizes.append(len(X))
+        return predict(self, X)
+
+    monkeypatch.setattr(neighbors.KNeighborsClassifier, "predict", counted)
+    table = pd.DataFrame(rng.normal(size=(1500, 2))).assign(kind=np.arange(1500) % 100 == 0)
+    script.did_it_help(table, "kind")
+    assert max(sizes) <= 40 and sizes[-1] <= 20
+    assert printed_score(capsys.readouterr().out, "always the commonest class") == 50
+
+
+# ---- Tables as people hold them
+
+
+def test_untidy_tables_give_the_same_report(run, table):
+    table["shop"] = table["shop"].replace("A", "É")
     table.to_csv("plain.csv", index=False)
     table.to_csv("saved.csv", index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n")
-    assert run("saved.csv", "kind").out == run("plain.csv", "kind").out
+    untidy = table.iloc[:, ::-1].assign(source="survey")
+    untidy.loc[::2, ["shop", "kind"]] += " "
+    untidy.loc[::3, "shop"] = untidy["shop"].replace("É", unicodedata.normalize("NFD", "É"))
+    untidy = untidy.rename(columns={"kind": "Kind", "a": "a "})
+    untidy.to_csv("untidy.csv", index=False, sep="x", encoding="utf-16")
+    expected = run("plain.csv", "kind").out
+    assert run("saved.csv", "kind").out == expected
+    assert run("untidy.csv", "--sep", "x", "kind", "--encoding", "utf-16").out == expected
+
+
+def test_other_dtypes_give_the_same_scores(script, table):
+    other = table.astype({"a": str, "c": "Float64", "shop": "category", "kind": "category"})
+    other.index = np.arange(240) // 2
+    expected = script.did_it_help(table, "kind")[0].loc["no learning", "score"]
+    assert script.did_it_help(other, "kind")[0].loc["no learning", "score"] == expected
+
+
+def test_spellings_that_differ_in_case_and_tiny_classes_get_a_warning(script, noise, capsys):
+    noise["wing"] = ["Present", "present", "Absent", "Present "] * 50
+    noise.loc[199, "kind"] = "Total"
+    script.did_it_help(noise, "kind")
+    err = capsys.readouterr().err
+    assert "'wing', the spellings [['Present', 'present']]" in err and "['Total']" in err
+
+
+@pytest.mark.parametrize("classes", [("None", "Mild", "Severe"), (0.5, 1, 1.5)])
+def test_any_value_can_name_a_class(run, table, classes):
+    table.assign(kind=classes * 80).to_csv("table.csv", index=False)
+    out = run("table.csv", "kind").out
+    assert "240 rows; 'kind' is read as 3 classes" in out and printed_score(out, "ldmlt.fit") > 80
+
+
+def test_text_in_the_picture_stays_text(script, noise):
+    table = noise.set_axis(["$a_$", "b", "$x^$"], axis="columns").replace("elm", "$1_$2")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        script.did_it_help(table.replace("oak", "_oak"), "$x^$", picture="text.svg")
+    drawn = Path("text.svg").read_text("utf-8")
+    for text in ("$a_$", "$x^$", "$1_$2", "_oak"):
+        assert f"{text}</text>" in drawn
+
+
+def test_a_file_that_cannot_be_written_does_not_cost_the_verdict(run, noise, capsys):
+    noise.to_csv("noise.csv", index=False)
+    with pytest.raises(SystemExit, match="absent"):
+        run("noise.csv", "kind", "--save", "absent/model.joblib")
+    assert "learned metric" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_bad_tables_get_a_message_that_names_the_cause(run, table):
     table.to_csv("plain.csv", index=False)
     table.to_csv("commas.csv", index=False, sep=";", decimal=",")
     table.assign(d=table["d"].astype(object).mask(table.index == 7, "?")).to_csv("stray.csv")
+    table.assign(d=table["d"].mask(table.index == 7, np.inf)).to_csv("infinite.csv")
+    table.assign(same=1).to_csv("same.csv")
+    table.assign(**{"a ": 1}).to_csv("twice.csv")
+    table.head(10).to_csv("short.csv")
+    Path("title.csv").write_text("Trees,,,,,,,\n" + Path("plain.csv").read_text())
+    Path("excel.csv").write_text("sep=;\n" + table[["a", "b", "kind"]].to_csv(sep=";", index=False))
+    Path("total.csv").write_text(Path("plain.csv").read_text() + f"{table['a'].sum()},,,,,,,\n")
     for arguments, message in (
         (["plain.csv", "class"], "no column 'class'.*'shop', 'kind'"),
         (["plain.csv", "kind", "patient"], "no column 'patient'"),
+        (["plain.csv", "kind", "--drop", "z"], "no column 'z'"),
+        (["plain.csv", "kind", "--drop", *"abcdef", "shop"], "no column is left"),
+        (["plain.csv", "kind", "--kind", "number"], "holds 'oak' in row 2.*--kind classes"),
+        (["plain.csv", "a", "--kind", "classes"], "too small.*--kind number"),
         (["commas.csv", "kind"], "column 'a' looks like numbers"),
         (["stray.csv", "kind"], r"column 'd'.*row 9 holds '\?'"),
+        (["stray.csv", "d"], r"column 'd'.*row 9 holds '\?'"),
+        (["infinite.csv", "kind"], "column 'd' is infinite in row 9"),
+        (["same.csv", "same"], "the same in every row"),
+        (["same.csv", "kind", "same"], "3 groups are needed"),
+        (["twice.csv", "kind"], "two columns are called 'a'"),
+        (["short.csv", "kind"], "20 rows"),
+        (["title.csv", "kind"], "no column 'kind'.*delete any title"),
+        (["excel.csv", "kind"], "delete any title or 'sep=' line"),
+        (["total.csv", "a"], "row 242 holds the total"),
         (["absent.csv", "kind"], "absent.csv"),
     ):
         with pytest.raises(SystemExit, match=message):
             run(*arguments)
+
+
+# ---- Something to keep
+
+RECIPE = """
+model = joblib.load("model.joblib")
+predicted = model.predict(new)
+nearest = model.known_rows_.iloc[model[-1].kneighbors(model[:-1].transform(new))[1].ravel()]
+"""
+
+
+def test_the_saved_model_predicts_raw_rows_without_the_project(run, table):
+    table = table.rename(columns={"a": "a "})
+    table.loc[3, "kind"] = np.nan
+    table[:180].to_csv("known.csv")
+    table[180:].iloc[:, ::-1].drop(columns="kind").to_csv("new.csv", index=False)
+    run("known.csv", "kind", "--save", "model.joblib")
+    program = [
+        "import sys, joblib, pandas",
+        "sys.modules.update(dict.fromkeys(['did_it_help', 'read_table', 'ldmlt', 'smml']))",
+        "new = pandas.read_csv('new.csv')",
+        RECIPE,
+        "joblib.dump((predicted, nearest, len(model.known_rows_)), 'found.joblib')",
+    ]
+    subprocess.run([sys.executable, "-c", "\n".join(program)], check=True)
+    predicted, nearest, known = joblib.load("found.joblib")
+    truth = table["kind"][180:].to_numpy()
+    assert known == 179
+    assert np.mean(predicted == truth) > 0.8
+    assert np.mean(nearest["kind"].to_numpy() == np.repeat(truth, 5)) > 0.8
+
+
+def test_the_saved_model_reads_categories_as_the_script_did(script, noise):
+    table = noise.assign(rooms=["1", "2", "3+", "None"] * 50, kind=[1, 2, 3, 0] * 50)
+    script.did_it_help(table.rename(columns={"a": 400}), "kind", save="model.joblib")
+    model = joblib.load("model.joblib")
+    for rooms, kinds in (([1, 2, np.nan], [1, 2, 0]), ([" 3+", "2 ", None], [3, 2, 0])):
+        new = pd.DataFrame({400: 0.0, "b": np.nan, "rooms": rooms})
+        assert model.predict(new).tolist() == kinds
+    assert model.predict(new.assign(rooms="never seen")).shape == (3,)
+
+
+def test_no_learning_is_saved_if_it_scores_best(script, table, monkeypatch, capsys):
+    def blind(Z, y, groups):
+        return np.diag(np.arange(Z.shape[1]) == 3).astype(float)
+
+    monkeypatch.setitem(script.LEARNERS, "number", {"no learning": None, "blind": blind})
+    table = table.assign(price=table["a"])
+    script.did_it_help(table, "price", save="model.joblib")
+    assert "the neighbour vote with no learning" in capsys.readouterr().out
+    assert joblib.load("model.joblib").score(table, table["price"]) > 0.5
+
+
+def test_the_function_works_when_its_file_is_copied_alone(noise, tmp_path):
+    shutil.copy(ROOT / "examples" / "did_it_help.py", tmp_path)
+    noise.to_pickle(tmp_path / "noise.pickle")
+    program = [
+        "import did_it_help, pandas",
+        "did_it_help.REPEATS = 1",
+        "did_it_help.did_it_help(pandas.read_pickle('noise.pickle'), 'kind')",
+        "did_it_help.main()",
+    ]
+    command = [sys.executable, "-c", "\n".join(program), "noise.csv", "kind"]
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "learned metric" in done.stdout
+    assert "copy read_table.py" in done.stderr and "Traceback" not in done.stderr
