@@ -7,13 +7,14 @@ import argparse
 import warnings
 from pathlib import Path
 
-from benchmarks import accuracy, convex, messy, papers, peers, speed, wide
+from benchmarks import accuracy, convex, messy, papers, peers, search, speed, wide
 from benchmarks.data import Catalog
 from benchmarks.measure import Settings
 
 COMMANDS = {
     "peers": peers.run,
     "messy": messy.run,
+    "search": search.run,
     "accuracy": accuracy.run,
     "speed": speed.run,
     "convex": convex.run,

@@ -1,6 +1,7 @@
 """The benchmark harness, on small data. Nothing here judges a time."""
 
 import re
+from functools import partial
 from http.client import IncompleteRead
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 pytest.importorskip("sklearn")
 
 import bench  # noqa: E402
-from benchmarks import data, measure, messy, methods, papers  # noqa: E402
+from benchmarks import data, measure, messy, methods, papers, search  # noqa: E402
 from conftest import hidden_classes, nn_error  # noqa: E402
 
 
@@ -36,7 +37,7 @@ def test_peers_reports_a_missing_peer_and_draws(folder, capsys):
     (folder / "mine.npz").rename(folder / "letter.npz")
     options = ["--sets", "letter", "--metric-learn", str(folder / "none"), "--plot"]
     bench.main(["peers", "--data", str(folder), *options, str(folder / "plot.png")])
-    assert "| metric-learn ITML | missing" in capsys.readouterr().out
+    assert re.search(r"\| metric-learn ITML +\| missing", capsys.readouterr().out)
     assert (folder / "plot.png").stat().st_size
 
 
@@ -93,10 +94,32 @@ def test_messy_scores_groups_label_sets_and_hard_negatives(tmp_path, capsys, rng
     np.savez(tmp_path / "django.npz", X=X, y=y, split=split)
     bench.main(["messy", "--data", str(tmp_path), "--sets", "mice,scene,django"])
     rows = re.findall(r"\| (?:mice|scene|django) *\|(.*)\|", capsys.readouterr().out)
-    assert len(rows) == 3
+    assert len(rows) == 4  # django's as triplets, and as pairs
     for row in rows:
         nothing, ours, *_ = map(float, row.split("|"))
         assert ours < nothing
+
+
+def test_messy_scores_a_log_of_clicks(tmp_path, monkeypatch, capsys, rng):
+    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit"])
+    X = rng.normal(size=(600, 20))
+    np.savez(tmp_path / "splice.npz", X=X, y=X[:, 0] > 0)
+    bench.main(["messy", "--data", str(tmp_path), "--sets", "splice"])
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    nothing, ours = map(float, last_line.split("|")[2:4])
+    assert ours < 0.7 * nothing
+
+
+def test_search_gives_a_peer_the_best_of_its_grid(folder, monkeypatch, capsys):
+    grid = [lambda X, y, seed: np.eye(8)[2:], partial(methods.lda, shrinkage=0.001)]
+    monkeypatch.setattr(search, "PEERS", {"LDA": grid, "Minibatch NCA": grid[:1]})
+    (folder / "mine.npz").rename(folder / "vowel.npz")
+    bench.main(["search", "--data", str(folder), "--sets", "vowel"])
+    rows = re.findall(r"\| vowel *\|(.*)\|", capsys.readouterr().out)
+    assert len(rows) == 2
+    for row in rows:
+        nothing, _, ranking, best, blind = map(float, row.split("|"))
+        assert min(ranking, best) > max(nothing, blind) + 30
 
 
 def test_any_set_with_groups_gets_the_expression_study(folder, capsys):

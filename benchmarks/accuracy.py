@@ -1,13 +1,11 @@
-"""Error away from the main protocol: other splits and sets, low rank, a kernel, clustering."""
+"""Error away from the main protocol: other splits and sets, low rank and a kernel."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.kernel_approximation import Nystroem
-from sklearn.metrics import adjusted_rand_score
 
 import ldmlt
 import smml
@@ -38,7 +36,7 @@ def untuned(catalog: Catalog) -> None:
         errors = [seeded(partial(module.fit), folds) for module in (ldmlt, smml)]
         rows.append([data.name, unlearned(folds, error), *errors])
     head = ["Set", "No learning", "ldmlt.fit", "smml.fit"]
-    table("Sets that the defaults were not chosen on: 5-NN error in %", head, rows)
+    table("Further sets, from their raw columns: 5-NN error in %", head, rows)
 
 
 def fresh_splits(catalog: Catalog, settings: Settings) -> None:
@@ -77,25 +75,8 @@ def kernel(catalog: Catalog) -> None:
         table("Ionosphere on 60 Nystroem RBF features", ["", "5-NN error in %"], rows)
 
 
-def clustering(catalog: Catalog) -> None:
-    learners: dict[str, Learner] = {
-        "z-scores": lambda X, y: np.diag(1 / X.var(axis=0)),
-        "ldmlt.fit": ldmlt.fit,
-        "smml.fit": smml.fit,
-        'smml.fit, "random"': partial(smml.fit, strategy="random"),
-    }
-    rows = []
-    for data in catalog.each(["iris", "wine", "seeds", "wdbc"]):
-        means = KMeans(len(np.unique(data.y)), n_init=10, random_state=0)
-        spaces = [ldmlt.transform(data.X, learn(data.X, data.y)) for learn in learners.values()]
-        rows.append(
-            [data.name, *(adjusted_rand_score(data.y, means.fit_predict(E)) for E in spaces)]
-        )
-    table("k-means against the classes: adjusted Rand index", ["Set", *learners], rows)
-
-
 def run(catalog: Catalog, settings: Settings) -> None:
-    """fresh splits, sets not tuned on, low rank, the kernel variant and clustering"""
+    """fresh splits, sets not tuned on, low rank and the kernel variant"""
     fresh_splits(catalog, settings)
-    for experiment in (untuned, low_rank, kernel, clustering):
+    for experiment in (untuned, low_rank, kernel):
         experiment(catalog)

@@ -73,6 +73,7 @@ class Dataset(NamedTuple):
     split: np.ndarray | None = None
     group: np.ndarray | None = None
     text: np.ndarray | None = None
+    rows: np.ndarray | None = None  # of another set, whose items these are
 
     @property
     def small(self) -> bool:
@@ -118,7 +119,7 @@ class Catalog:
             elif name in self.files:
                 with np.load(self.files[name]) as file:
                     y = file["y"] if name in REGRESSION + MULTILABEL else numbered(file["y"])
-                    extras = map(file.get, ("split", "group", "text"))
+                    extras = map(file.get, ("split", "group", "text", "rows"))
                     yield Dataset(name, file["X"].astype(float), y, *extras)
             elif name in SHIPPED:
                 yield Dataset(name, *SHIPPED[name](return_X_y=True))

@@ -98,7 +98,8 @@ def retrieval_scores(E: np.ndarray, y: np.ndarray) -> list[float]:
     relevant = y[np.argsort(D, kind="stable")[:, :-1]] == y[:, None]
     precision = np.cumsum(relevant, axis=1) / np.arange(1, len(y))
     average = np.sum(precision * relevant, axis=1) / relevant.sum(axis=1)
-    return [100 * average.mean(), *(100 * precision[:, [0, 9, 49]].mean(axis=0))]
+    depths = np.minimum([1, 10, 50], len(y) - 1)
+    return [100 * average.mean(), *(100 * precision[:, depths - 1].mean(axis=0))]
 
 
 def euclidean(X: np.ndarray, y: np.ndarray) -> None:

@@ -220,7 +220,7 @@ def regression(catalog: Catalog) -> None:
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """spoiled sets, tables, wide data, text, regression, groups, label sets, hard negatives"""
+    """spoiled sets, tables, wide data, text, regression, groups, label sets, pairs, triplets"""
     with threadpool_limits(1):
         by_fault = spoiled(catalog)
         means = {fault: mean_of(sets.values()) for fault, sets in by_fault.items()}
@@ -241,7 +241,7 @@ def run(catalog: Catalog, settings: Settings) -> None:
         every = [row for rows in groups.values() for row in rows.values()]
         harm = {m: sum(row[m] > row[NOTHING] + WORSE_BY for row in every) for m in COLUMNS}
         if every:
-            summary[f"Cases of {len(every)} worse than no learning"] = {**harm}
+            summary[f"Cases of {len(every)} over {WORSE_BY} points worse"] = {**harm}
         show("Means of the groups", summary)
         text(catalog)
         regression(catalog)

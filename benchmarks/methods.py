@@ -19,9 +19,10 @@ import numpy as np
 NCA_SPREAD = 10  # the total variance that the minibatch NCA starts from
 
 
-def ours(name: str, X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+def ours(name: str, X: np.ndarray, y: np.ndarray, seed: int, **options: Any) -> np.ndarray:
     module = importlib.import_module(name)
-    return module.components(module.fit(X, y, standardize=False, random_state=seed, n_jobs=1))
+    M = module.fit(X, y, standardize=False, random_state=seed, n_jobs=1, **options)
+    return module.components(M)
 
 
 def nca(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
@@ -37,10 +38,10 @@ def mlpack_lmnn(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
     return mlpack.lmnn(input_=X.copy(), labels=y.copy(), **options)["output"].T
 
 
-def lda(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+def lda(X: np.ndarray, y: np.ndarray, seed: int, shrinkage: float | str = 0.5) -> np.ndarray:
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-    model = LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.5).fit(X, y)
+    model = LinearDiscriminantAnalysis(solver="eigen", shrinkage=shrinkage).fit(X, y)
     return model.scalings_[:, : len(model.classes_) - 1].T
 
 
@@ -120,6 +121,7 @@ def convex(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
 
 METHODS: dict[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
     "ldmlt.fit": partial(ours, "ldmlt"),
+    "ldmlt.fit, strength=1": partial(ours, "ldmlt", strength=1),
     "smml.fit": partial(ours, "smml"),
     "scikit-learn NCA": nca,
     "mlpack LMNN": mlpack_lmnn,

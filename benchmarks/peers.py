@@ -8,6 +8,7 @@ from benchmarks.data import LARGE, MULTILABEL, REGRESSION, SMALL, Catalog, Datas
 from benchmarks.measure import Result, Settings, apart, digits, euclidean, here, progress, table
 
 OURS = ["ldmlt.fit", "smml.fit"]
+UNCHECKED = "ldmlt.fit, strength=1"
 NCA, REFERENCE = "scikit-learn NCA", "mlpack LMNN"
 PEERS = [REFERENCE, NCA, "Minibatch NCA", "Shrinkage LDA"]
 SLOWEST = ["metric-learn LMNN", "metric-learn ITML"]  # too slow for the small sets' 25 folds
@@ -21,7 +22,8 @@ def compare(data: Dataset, methods: list[str], settings: Settings, seeds: int) -
     for name in methods:
         progress(f"{data.name}: {name}")
         cap = settings.cap * (10 if name == REFERENCE else 1)  # the speed ratios need its time
-        results[name] = apart(name, folds, settings._replace(cap=cap), seeds if name in OURS else 1)
+        is_ours = name in (*OURS, UNCHECKED)
+        results[name] = apart(name, folds, settings._replace(cap=cap), seeds if is_ours else 1)
     return results
 
 
@@ -58,7 +60,8 @@ def run(catalog: Catalog, settings: Settings) -> None:
     """error, time and peak memory beside LMNN, NCA, LDA and ITML"""
     last: Results = {}
     for title, names, peers in (("Small", SMALL, PEERS), ("Large", LARGE, PEERS + SLOWEST)):
-        results = {d.name: compare(d, OURS + peers, settings, 3) for d in catalog.each(names)}
+        methods = [*OURS, UNCHECKED, *peers]
+        results = {data.name: compare(data, methods, settings, 3) for data in catalog.each(names)}
         if results:
             report(title, results)
             last = results
@@ -96,7 +99,7 @@ def plot(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for number, method in enumerate(list(next(iter(results.values())))[1:]):
         done = [each for each in results.values() if not each[method].failure]
-        if not done:
+        if not done or method == UNCHECKED:
             continue
         seconds = [each[method].seconds for each in done]
         shares = [100 * each[method].error / each["Euclidean"].error for each in done]

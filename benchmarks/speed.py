@@ -73,7 +73,7 @@ def start_up() -> None:
 
 def growth() -> None:
     rows = []
-    for n, d in [(10**e, 50) for e in (3, 5, 6)] + [(10_000, d) for d in (10, 100, 400)]:
+    for n, d in [(10**e, 50) for e in (3, 4, 5, 6)] + [(10_000, d) for d in (10, 100, 400)]:
         X, y = blobs(n, d)
         row: list[Any] = [f"{n:,} x {d}", digits(X.nbytes / 2**20)]
         for module in (ldmlt, smml):

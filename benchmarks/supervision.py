@@ -1,4 +1,4 @@
-"""Labels that are more than one class a row: groups, label sets, and mined triplets.
+"""Labels that are more than one class a row: groups, label sets, pairs and triplets.
 
 Every figure is a loss in per cent, and ours are means over three seeds or folds.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.metrics import f1_score
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.model_selection import StratifiedGroupKFold
-from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neighbors import KNeighborsRegressor, NearestNeighbors
 
 import ldmlt
 import smml
@@ -21,6 +21,8 @@ from benchmarks.methods import lda
 
 TRIPLETS = 3000
 LOOK_ALIKES = 5  # a dissimilar row is one of so many that are nearest to the anchor
+SHOWN = 10  # rows that a search shows
+CLICKED = ("waveform", "vehicle", "texture", "splice", "heart")
 
 
 def under(fold: Fold, metric: Any) -> Fold:
@@ -89,11 +91,41 @@ def hard_negatives(catalog: Catalog) -> Iterator[list[Any]]:
         pairs = np.vstack([triplets[:, :2], triplets[:, ::2]])
         learners = [
             partial(ldmlt.fit_triplets, fold.X, triplets),
-            partial(ldmlt.fit_triplets, fold.X, triplets, strength=1),
+            partial(ldmlt.fit_triplets, fold.X, triplets, max_iter=10),
             partial(smml.fit_pairs, fold.X, pairs, np.arange(len(pairs)) < TRIPLETS),
         ]
         losses = [over_seeds(fold, learn, missed_matches) for learn in learners]
         yield [data.name, unlearned([fold], missed_matches), *losses]
+
+
+def matching_pairs(catalog: Catalog) -> Iterator[list[Any]]:
+    for data in catalog.each(["django"]):
+        progress(f"{data.name}: matching pairs")
+        (fold,) = data.raw_folds()
+        learners = [partial(ldmlt.fit, fold.X, fold.y, strength=t) for t in (None, 1)]
+        losses = [over_seeds(fold, learn, missed_matches) for learn in learners]
+        yield [data.name, unlearned([fold], missed_matches), *losses]
+
+
+def clicked_triplets(fold: Fold) -> np.ndarray:
+    """Take both the right and the wrong row from the few that a search on z-scores shows."""
+    rng = np.random.default_rng(0)
+    search = NearestNeighbors(n_neighbors=SHOWN).fit(fold.prepared(None).X)
+    triplets = []
+    for anchor, shown in enumerate(search.kneighbors(return_distance=False)):
+        right = shown[fold.y[shown] == fold.y[anchor]]
+        wrong = shown[fold.y[shown] != fold.y[anchor]]
+        if len(right) and len(wrong):
+            triplets += [(anchor, rng.choice(right), rng.choice(wrong)) for _ in range(3)]
+    return np.array(triplets)
+
+
+def clicks(catalog: Catalog) -> Iterator[list[Any]]:
+    for data in catalog.each(CLICKED):
+        progress(f"{data.name}: clicks")
+        folds = [data.random_fold(seed) for seed in range(3)]
+        errors = [error(fold, ldmlt.fit_triplets(fold.X, clicked_triplets(fold))) for fold in folds]
+        yield [data.name, unlearned(folds, error), np.mean(errors)]
 
 
 def run(catalog: Catalog) -> None:
@@ -101,5 +133,8 @@ def run(catalog: Catalog) -> None:
     table("New subjects: 5-NN error in %", ["", "No learning", *head], grouped(catalog))
     head = ["", "No learning", "ldmlt.fit"]
     table("Label sets: 100 less the micro F1 of 10-NN", head, label_sets(catalog))
-    head = ["", "No learning", "fit_triplets", "fit_triplets, strength=1", "smml.fit_pairs"]
+    head = ["", "No learning", "fit_triplets", "fit_triplets, max_iter=10", "smml.fit_pairs"]
     table("Hard negatives: 100 less the mean average precision", head, hard_negatives(catalog))
+    head = ["", "No learning", "ldmlt.fit", "ldmlt.fit, strength=1"]
+    table("Matching pairs: 100 less the mean average precision", head, matching_pairs(catalog))
+    table("A log of clicks: 5-NN error in %", ["", "No learning", "fit_triplets"], clicks(catalog))

@@ -1,16 +1,65 @@
-"""The compressed form, the incremental SVD and streams."""
+"""Wide rows, the compressed form, the incremental SVD and streams."""
 
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 import ldmlt
 from benchmarks.data import Catalog
-from benchmarks.measure import Settings, error, euclidean, fresh, here, progress, table, timed
+from benchmarks.measure import (
+    Settings,
+    error,
+    euclidean,
+    fresh,
+    here,
+    progress,
+    retrieval_scores,
+    table,
+    timed,
+)
 from benchmarks.methods import memory
 from benchmarks.speed import blobs
+
+
+def wide_embeddings(catalog: Catalog) -> None:
+    """Two models' embeddings side by side, in the leading directions and in all of them."""
+    found = list(catalog.each(["banking77_mpnet", "banking77"]))
+    if len(found) < 2:
+        return
+    mpnet, minilm = found
+    (fold,) = mpnet._replace(X=np.hstack([mpnet.X, minilm.X[mpnet.rows]])).raw_folds()
+    ldmlt.fit(*blobs(100, 5))
+    rows = []
+    for strategy in ("nearest", "ranking"):
+        row: list[Any] = [strategy]
+        for directions in (ldmlt._MOST_DIRECTIONS, fold.X.shape[1]):
+            progress(f"wide embeddings: {strategy} in {directions} directions")
+            with mock.patch.object(ldmlt, "_MOST_DIRECTIONS", directions), threadpool_limits(1):
+                M, seconds = timed(partial(ldmlt.fit, fold.X, fold.y, strategy=strategy))
+            row += [retrieval_scores(ldmlt.transform(fold.X_test, M), fold.y_test)[0], seconds]
+        rows.append(row)
+    head = ["", "Leading directions", "Seconds", "All directions", "Seconds"]
+    table("{:,} x {:,}: mean average precision in %".format(*fold.X.shape), head, rows)
+
+
+def wide_cost(d: int) -> list[float]:
+    """Fit 4,000 rows; return the seconds, those over one large product's, and the peak MiB."""
+    first, second = np.random.default_rng(0).random((2, 2000, 2000))
+    _, product_seconds = timed(partial(np.matmul, first, second), 5)
+    ldmlt.fit(*blobs(100, 500))
+    _, seconds = timed(partial(ldmlt.fit, *blobs(4000, d)), 2)
+    return [seconds, seconds / product_seconds, memory("VmHWM")]
+
+
+def wide_costs() -> None:
+    progress("wide dense fits")
+    rows = [[f"4,000 x {d:,}", *fresh("wide", f"wide_cost({d})")] for d in (1536, 3072)]
+    head = ["", "Seconds", "In products of two 2,000 x 2,000 matrices", "Peak MiB of the process"]
+    table("The default fit on made-up data", head, rows)
 
 
 def compressed(catalog: Catalog) -> None:
@@ -75,7 +124,9 @@ def stream_cost(rows: int) -> list[float]:
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """the compressed form, the incremental SVD and streams"""
+    """wide rows, the compressed form, the incremental SVD and streams"""
+    wide_embeddings(catalog)
+    wide_costs()
     compressed(catalog)
     table_1(catalog)
     streams(catalog)
