@@ -145,8 +145,15 @@ def test_a_kept_column_that_decides_alone_is_named_and_can_be_dropped(run, noise
     noise.assign(id=np.arange(200), leaf=noise["kind"] + " leaf").to_csv("leaks.csv", index=False)
     out = run("leaks.csv", "kind", "--keep", "id").out
     assert set(re.findall("'(.*)' alone nearly decides", out)) == {"id", "leaf"}
+    assert "holds only if 'leaf' is fair to use" in out.splitlines()[-1]
     out = run("leaks.csv", "kind", "--drop", "leaf", "a").out
-    assert "nearly decides" not in out and printed_score(out, "ldmlt.fit") < 70
+    assert "nearly" not in out and printed_score(out, "ldmlt.fit") < 70
+
+
+def test_a_file_that_follows_drop_is_not_taken_for_a_column(run, capsys):
+    with pytest.raises(SystemExit):
+        run("--drop", "leaf", "leaks.csv", "kind")
+    assert "before --drop" in capsys.readouterr().err
 
 
 def test_sorted_measurements_and_years_are_features(script, noise):
@@ -242,6 +249,16 @@ def test_any_value_can_name_a_class(run, table, classes):
     table.assign(kind=classes * 80).to_csv("table.csv", index=False)
     out = run("table.csv", "kind").out
     assert "240 rows; 'kind' is read as 3 classes" in out and printed_score(out, "ldmlt.fit") > 80
+
+
+def test_none_names_a_class_among_numbered_ones(run, table):
+    table.assign(kind=["None", 2, 3, 4, 5, 6, 7, 8] * 30).to_csv("table.csv", index=False)
+    assert "240 rows; 'kind' is read as 8 classes" in run("table.csv", "kind").out
+
+
+def test_a_column_of_none_and_gaps_is_named(run, noise):
+    noise.assign(history=["None", ""] * 100).to_csv("table.csv", index=False)
+    assert "Left out 'history': it holds only gaps" in run("table.csv", "kind").out
 
 
 def test_text_in_the_picture_stays_text(script, noise):

@@ -67,6 +67,13 @@ def test_an_unknown_encoding_is_named(read):
         read(CLEAN, encoding="ansii")
 
 
+def test_a_long_separator_is_read_once_it_is_escaped_as_advised(read):
+    starred = CLEAN.replace(",", "**")
+    with pytest.raises(ValueError, match=r"write \\\*\\\*$"):
+        read(starred, sep="**")
+    pd.testing.assert_frame_equal(read(starred, sep=r"\*\*"), read(CLEAN))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -167,11 +167,13 @@ def did_it_help(
 
     best_by_fold = [models[best] for models in models_by_fold]
     importance = importance_of_columns(task, splits[:folds], best_by_fold)
+    alone = scores_of_single_columns(task, splits[:folds])
+    decisive = alone[alone >= DECISIVE_SCORE].nlargest(MOST_LISTED)
 
     print_scores(task, label, summary)
     print(f"\nPoints lost when a column is shuffled, under {best}:")
     print(importance.head(MOST_LISTED).to_string(float_format="{:.1f}".format), end="\n\n")
-    print_decisive_columns(task, splits[:folds], label)
+    print_decisive_columns(decisive, label)
     print_lead_of_boosting(summary, winner)
     try:
         if save is not None:
@@ -181,7 +183,7 @@ def did_it_help(
         draw(shown, task.take(splits[0].test), label, importance, picture)
         print(f"Wrote {picture}.")
     finally:  # a file that cannot be written must not cost the verdict
-        print(conclusion(best, summary.loc[best]))
+        print(conclusion(best, summary.loc[best]) + caveat(decisive))
     return metrics, importance
 
 
@@ -209,8 +211,8 @@ def task_of(
     kept = find_columns(keep, names)
 
     cells = table.copy().set_axis(names, axis="columns").infer_objects()
-    if kind != "classes":
-        cells[label_name] = with_gaps_among_numbers(cells[label_name])
+    if kind == "number" or (kind is None and has_many_numbers(cells[label_name])):
+        cells[label_name] = with_none_as_a_gap(cells[label_name])
     is_known = rows_that_have(needed, cells)
     cells = cells[is_known]
     X = features_of(cells.drop(columns=unused), kept)
@@ -247,12 +249,15 @@ def find_columns(wanted: str | Iterable[Hashable], names: list[str]) -> list[str
     return found
 
 
-def with_gaps_among_numbers(labels: pd.Series) -> pd.Series:
-    """Among many different numbers, "None" is a gap. Elsewhere it names a class."""
+def has_many_numbers(labels: pd.Series) -> bool:
     numbers = numbers_in(labels)
-    if numbers is None or numbers.nunique() <= MOST_CODES:
-        return labels
-    return labels.mask(numbers.isna().to_numpy())
+    return numbers is not None and numbers.nunique() > MOST_CLASSES
+
+
+def with_none_as_a_gap(labels: pd.Series) -> pd.Series:
+    """In a number to predict, "None" is a gap. Among classes it names one."""
+    numbers = numbers_in(labels)
+    return labels if numbers is None else labels.mask(numbers.isna().to_numpy())
 
 
 def rows_that_have(needed: list[str], cells: pd.DataFrame) -> np.ndarray:
@@ -301,12 +306,12 @@ def features_of(cells: pd.DataFrame, kept: list[str]) -> pd.DataFrame:
 
 def feature_of(column: pd.Series, is_kept: bool) -> pd.Series | None:
     """Return a column as floats or as categories, or say why it is left out."""
-    if column.isna().all():
-        if not str(column.name).startswith("Unnamed: "):  # pandas' name for a blank header
-            print(f"Left out {column.name!r}: it is empty.")
-        return None
     numbers = numbers_in(column)
     is_text = numbers is None
+    if (column if numbers is None else numbers).isna().all():
+        if not str(column.name).startswith("Unnamed: "):  # pandas' name for a blank header
+            print(f"Left out {column.name!r}: it holds only gaps, and 'None' counts as one.")
+        return None
     feature = tidied(column, CATEGORY_TIDYING) if numbers is None else numbers
     if feature.nunique(dropna=False) == 1:  # it adds nothing to any distance
         return None
@@ -402,11 +407,9 @@ def warn_of_spellings(text: pd.Series) -> None:
 
 def kind_of(column: pd.Series) -> str:
     """Tell from the labels whether they are classes or a number."""
-    text = tidied(column, TIDYING)
-    refuse_spoiled_numbers(text, "Or give --kind classes")
-    if numbers_in(column) is not None and text.nunique() > MOST_CLASSES:
-        return "number"
-    return "classes"
+    if numbers_in(column) is None:
+        refuse_spoiled_numbers(tidied(column, TIDYING), "Or give --kind classes")
+    return "number" if has_many_numbers(column) else "classes"
 
 
 def numbers_to_predict(column: pd.Series) -> np.ndarray:
@@ -698,9 +701,8 @@ def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
     print(summary.to_string(float_format="{:.1f}".format, na_rep=""))
 
 
-def print_decisive_columns(task: Task, splits: list[Split], label: str) -> None:
-    alone = scores_of_single_columns(task, splits)
-    for name, points in alone[alone >= DECISIVE_SCORE].nlargest(MOST_LISTED).items():
+def print_decisive_columns(decisive: pd.Series, label: str) -> None:
+    for name, points in decisive.items():
         print(
             f"{name!r} alone nearly decides {label!r}: it scores {points:.1f}. "
             "If it would not be known before the label is, name it with --drop."
@@ -726,6 +728,13 @@ def conclusion(name: str, row: pd.Series) -> str:
     if row["to"] < 0:
         return f"A learned metric does harm here: at best, {name} changes the score by {interval}."
     return f"These rows do not show that a learned metric helps: {name} gives {interval}."
+
+
+def caveat(decisive: pd.Series) -> str:
+    """Return what must be quoted with the conclusion."""
+    if decisive.empty:
+        return ""
+    return f" That holds only if {decisive.index[0]!r} is fair to use: it nearly gives the label."
 
 
 @matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})  # a $ is only a $
@@ -789,6 +798,8 @@ def parse_arguments() -> argparse.Namespace:
     given = parser.parse_intermixed_args()
     if given.csv is not None and given.label is None:
         parser.error("name the label's column after the file")
+    if given.csv is None and (given.drop or given.keep):  # they have taken the file for a column
+        parser.error("put the file and the label's column before --drop and --keep")
     return given
 
 

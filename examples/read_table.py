@@ -1,6 +1,7 @@
 """Read a CSV file as people save it, or say what to change. did_it_help.py uses this."""
 
 import csv
+import re
 import sys
 from pathlib import Path
 
@@ -11,8 +12,8 @@ GAPS = ["", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null
 GAPS += ["NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
 FIRST_ROW = 2  # a spreadsheet's number for the row below the header
 ADVICE = (
-    "The first line must name the columns: delete any title or 'sep=' line above it. "
-    "Give the separator with --sep, and put quotes around any cell that holds it"
+    "The first line must name the columns: delete any title or 'sep=' line above it, and any "
+    "blank one. Give the separator with --sep, and put quotes around any cell that holds it"
 )
 
 
@@ -38,6 +39,10 @@ def read_table(
         raise ValueError(
             f"{path} cannot be read as {encoding or 'UTF-8'} ({problem}). Save it as UTF-8, or "
             "give its encoding, such as --encoding cp1252 or --encoding utf-16"
+        ) from None
+    except re.error:
+        raise ValueError(
+            f"--sep {sep!r} is read as a regular expression: write {re.escape(str(sep))}"
         ) from None
     except (csv.Error, pd.errors.ParserError, pd.errors.EmptyDataError) as problem:
         raise ValueError(f"{path} is empty, or is not a table ({problem}). {ADVICE}") from None
