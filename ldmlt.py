@@ -3004,16 +3004,16 @@ def _warn_of_odd_labels(names: _Array) -> bool:
     return doubt is not None
 
 
-def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
-    """Return (m, width) row numbers below n."""
+def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
+    """Return (m, count) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
-        return np.empty((0, width), np.int64)
-    wanted = f"{name} must be (m, {width}) whole row indices of X from 0 to {n - 1}, not its rows"
+        return np.empty((0, count), np.int64)
+    wanted = f"{name} must be (m, {count}) whole row indices of X from 0 to {n - 1}, not its rows"
     try:
         rows = _check_array(value, name, 2)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{wanted}: {error}") from None
-    if rows.shape[1] != width or rows.dtype == bool:
+    if rows.shape[1] != count or rows.dtype == bool:
         raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     is_bad = (rows < 0) | (rows >= n) | (rows % 1 != 0)
     if is_bad.any():

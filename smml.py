@@ -345,7 +345,7 @@ def _orthonormal(U: _Array) -> _Array:
 
 # ---- The problem: equations (2) and (3) of section 3.2, and (7) of section 5
 
-_PAIR_PIECE = 2**19  # entries of Z that are worked on at a time
+_Z_PIECE = 2**19  # entries of Z that are worked on at a time
 
 
 def solve(
@@ -416,7 +416,8 @@ def solve(
     _check_width(p)
 
     s = np.where(is_similar, 1.0, -1.0)
-    problem = _Problem(differences, s, _check_targets(targets, is_similar), plan.gamma, plan)
+    b = _check_targets(targets, is_similar)
+    problem = _Problem(differences, s, b, plan.given_gamma, plan)
     U, w = _start(problem, p)
     return _minimize(problem, U, w, frame=None)
 
@@ -440,9 +441,9 @@ class _Problem(NamedTuple):
     """Problem (3) or (7), as a function of w and of the pairs' distances.
 
     At the optimum of (3) each slack is as near its target as the constraint allows, so
-    the slack term is gamma times the squared violations. The hinge of (7) is smoothed
-    into a parabola over violations from 0 to `width`. At a width of 0 it is the true hinge,
-    which `objective` can evaluate, but whose curvature `violated` cannot give.
+    the slack term is gamma times the squared violations. The hinge of (7) is rounded into a
+    parabola over violations from 0 to `smoothing`. At 0 it is the true hinge, which has no
+    curvature, so a solver must smooth it before it calls `violated`.
     """
 
     Z: _Array  # may be float32, which halves the time and the memory
@@ -450,7 +451,7 @@ class _Problem(NamedTuple):
     b: _Array
     gamma: float
     plan: _Plan  # the caller's keywords, and the random generator
-    width: float = 0.0
+    smoothing: float = 0.0
 
     def squares(self, U: _Array) -> _Array:
         """Return Y**2, whose product with w is the pairs' distances."""
@@ -469,27 +470,27 @@ class _Problem(NamedTuple):
         r = np.maximum(self.s * (distances - self.b), 0)
         if not self.plan.method.is_hinge:
             loss = np.sum(r * r)  # equation (3)
-        elif self.width == 0:
+        elif self.smoothing == 0:
             loss = np.sum(r)  # equation (7)
         else:
-            inner = np.minimum(r, self.width)
-            loss = np.sum(r - inner + inner * inner / (2 * self.width))
+            inner = np.minimum(r, self.smoothing)
+            loss = np.sum(r - inner + inner * inner / (2 * self.smoothing))
         return self.regularize(w)[0] + self.gamma * float(loss)
 
     def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
         """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
         violations = self.s * (distances - self.b)
-        all_pairs = np.flatnonzero(violations > 0)
-        for piece in _pieces(len(all_pairs), _PAIR_PIECE // self.Z.shape[1]):
-            pairs = all_pairs[piece]
-            r = violations[pairs]
+        all_violators = np.flatnonzero(violations > 0)
+        for piece in _pieces(len(all_violators), _Z_PIECE // self.Z.shape[1]):
+            violators = all_violators[piece]
+            r = violations[violators]
             if self.plan.method.is_hinge:
-                slope = np.minimum(r / self.width, 1)
-                curvature = (r < self.width) / self.width
+                slope = np.minimum(r / self.smoothing, 1)
+                curvature = (r < self.smoothing) / self.smoothing
             else:
                 slope = 2 * r
                 curvature = np.full(len(r), 2.0)
-            yield pairs, self.gamma * self.s[pairs] * slope, self.gamma * curvature
+            yield violators, self.gamma * self.s[violators] * slope, self.gamma * curvature
 
 
 class _State(NamedTuple):
@@ -504,7 +505,7 @@ class _State(NamedTuple):
 def _minimize(
     problem: _Problem, U: _Array, w: _Array, frame: _Frame | None, first_round: int = 1
 ) -> Any:
-    """Make rounds until the objective settles or the caller stops.
+    """Make rounds until the solver is done or the caller stops.
 
     Returns M in the caller's units, or ``(U, w)`` if there is no frame to give those.
     """
@@ -516,14 +517,14 @@ def _minimize(
             result = _result(state, frame)
             if plan.report.stops(number, result, state.objective):
                 return result
-        if solver.has_settled:
+        if solver.is_done:
             return _result(state, frame)
     _warn_of_no_settling(plan)
     return _result(state, frame)
 
 
 def _solver(problem: _Problem, U: _Array, w: _Array) -> _Online | _Batch:
-    """Start a solver. Its `make_round` returns a new state, and sets `has_settled`."""
+    """Start a solver. Its `make_round` returns a new state, and sets `is_done`."""
     if problem.plan.method.is_online:
         return _Online(problem, U, w)
     return _Batch(problem, U, w)
@@ -536,11 +537,14 @@ def _result(state: _State, frame: _Frame | None) -> Any:
     return state.U[:, largest_first], state.w[largest_first]
 
 
-def _has_settled(history: list[float], window: int, tol: float | None) -> bool:
-    """Tell whether `window` rounds have been made, and, if there is a `tol`, gained less."""
+def _has_stalled(history: list[float], window: int, tol: float | None) -> bool:
+    """Tell whether the last `window` rounds have gained too little to go on."""
     if len(history) <= window:
         return False
-    return tol is None or history[-window - 1] - history[-1] <= tol * abs(history[-1])
+    if tol is None:  # the default fit: its pairs are only a sample, so one window is enough
+        return True
+    gain = history[-window - 1] - history[-1]
+    return gain <= tol * abs(history[-1])
 
 
 # ---- The algorithm (section 3.3)
@@ -549,7 +553,7 @@ _ONLINE_WINDOW = 30  # epochs over which the objective must have settled
 _FASTER = 1.05  # what tau is multiplied by after an epoch that helped
 _SLOWER = 0.7  # and after one that did not
 _PIECE_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
-_PIECE_PAIRS = 4096
+_PIECE_PAIRS = 4096  # the most that a kernel gets, however small U is
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
 
@@ -565,7 +569,7 @@ class _Online:
         self.state = _solve_w(problem, U, w)
         self.best = self.state
         self.history = [self.best.objective]
-        self.has_settled = False
+        self.is_done = False
 
         # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
         w = self.state.w
@@ -581,37 +585,39 @@ class _Online:
         if state.objective < self.best.objective:
             self.best = state
         self.history.append(self.best.objective)
-        self.has_settled = _has_settled(self.history, _ONLINE_WINDOW, self.problem.plan.tol)
+        self.is_done = _has_stalled(self.history, _ONLINE_WINDOW, self.problem.plan.tol)
         return self.best
 
 
 def _epoch(problem: _Problem, state: _State, tau: float) -> tuple[_Array, _Array]:
     """Visit every pair once, in random order; return U and w."""
     plan = problem.plan
+    gamma = problem.gamma
     m, d = problem.Z.shape
     k = min(int(plan.method.block_size or d), d)
     U = np.array(state.U, order="C")
 
-    # The KKT conditions of (4) give each pair's lambda, and w before it is clipped at 0. A w
-    # that is clipped starts as far below 0 as they put it, so it must climb that far to count.
-    lambdas = 2 * problem.gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
+    # The KKT conditions of (4) give each pair's lambda, and from those w, which is then clipped
+    # at 0. The steps move the unclipped w, so a w of 0 stays 0 until they have made up the rest.
+    lambdas = 2 * gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
     by_kkt = 1 - _product(problem.squares(U).T, lambdas * problem.s) / 2
     unclipped_w = np.where(state.w > 0, state.w, np.minimum(by_kkt, 0))
-    s_b_lambda = np.column_stack([problem.s, problem.b, lambdas])
 
     order = plan.rng.permutation(m)
     for piece in _pieces(m, min(_PIECE_WORK // U.size, _PIECE_PAIRS)):
         chosen = order[piece]
         Z = _floats(problem.Z[chosen])
+        s = problem.s[chosen]
+        b = problem.b[chosen]
         shuffles = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
         if k < d:  # a block keeps its H'H, so a fixed partition would stall
             shuffles = plan.rng.permuted(shuffles, axis=1)
         if k < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
             _pair_steps_on_threads(
-                U, unclipped_w, Z, s_b_lambda[chosen], shuffles, k, problem.gamma, tau, plan.n_jobs
+                U, unclipped_w, Z, s, b, lambdas[chosen], shuffles, k, gamma, tau, plan.n_jobs
             )
         else:
-            _pair_steps(U, unclipped_w, Z, s_b_lambda[chosen], shuffles, k, problem.gamma, tau)
+            _pair_steps(U, unclipped_w, Z, s, b, lambdas[chosen], shuffles, k, gamma, tau)
     return _orthonormal(U), np.maximum(unclipped_w, 0)
 
 
@@ -620,7 +626,9 @@ def _pair_steps(
     U: _Array,
     w: _Array,
     Z: _Array,
-    s_b_lambda: _Array,
+    s: _Array,
+    b: _Array,
+    lambdas: _Array,
     shuffles: _Array,
     k: int,
     gamma: float,
@@ -630,9 +638,9 @@ def _pair_steps(
     for t in range(len(Z)):
         z = Z[t]
         Uz = _project(U, z)
-        lam = _kkt_step(w, Uz, s_b_lambda[t], gamma)  # equation (4)
+        lam = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)  # equation (4)
         if lam > 0:
-            g = _pair_gradient(w, Uz, s_b_lambda[t, 0], lam)  # of equation (5)
+            g = _pair_gradient(w, Uz, s[t], lam)  # of equation (5)
             for start in range(0, len(U), k):  # with k = d, the one block is all of U
                 _rotate(U, shuffles[t, start : start + k], z, g, tau)  # equations (6) and (1)
 
@@ -648,13 +656,12 @@ def _project(U: _Array, z: _Array) -> _Array:
 
 
 @_jit
-def _kkt_step(w: _Array, Uz: _Array, pair: _Array, gamma: float) -> float:
+def _kkt_step(w: _Array, Uz: _Array, s: float, b: float, lam: float, gamma: float) -> float:
     """Equation (4): move one pair's lambda, and with it w, in place, and xi; return lambda.
 
     The KKT conditions are ``xi = b + s lambda / (2 gamma)`` and ``w = w0 - sum(lambda s
     (U'z)^2) / 2``. Lambda moves until z'Mz meets xi, but stays at least 0. A w below 0 counts as 0.
     """
-    s, b, lam = pair
     distance = 0.0
     stiffness = 0.0
     for j in range(len(w)):
@@ -723,7 +730,9 @@ def _pair_steps_on_threads(
     U: _Array,
     w: _Array,
     Z: _Array,
-    s_b_lambda: _Array,
+    s: _Array,
+    b: _Array,
+    lambdas: _Array,
     shuffles: _Array,
     k: int,
     gamma: float,
@@ -732,12 +741,13 @@ def _pair_steps_on_threads(
 ) -> None:
     """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
     with ThreadPoolExecutor(threads) as pool:
-        for z, pair, shuffle in zip(Z, s_b_lambda, shuffles, strict=True):
+        for t in range(len(Z)):
+            z = Z[t]
             Uz = _project(U, z)
-            lam = _kkt_step(w, Uz, pair, gamma)
+            lam = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)
             if lam > 0:
-                g = _pair_gradient(w, Uz, pair[0], lam)
-                blocks = [shuffle[start : start + k] for start in range(0, len(U), k)]
+                g = _pair_gradient(w, Uz, s[t], lam)
+                blocks = [shuffles[t, start : start + k] for start in range(0, len(U), k)]
                 shares = [blocks[thread::threads] for thread in range(threads)]
                 list(pool.map(partial(_rotate_blocks, U, z, g, tau), shares))
 
@@ -766,12 +776,12 @@ def _fit_random(X: _Array, classes: _Classes, init: Any, standardize: bool, plan
     anchors, classmates, others = _random_triplets(sample.labels, _PAPER_PAIRS, plan.rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
     Z = E[anchors] - E[np.where(similar, classmates, others)]
-    near, far = _distance_percentiles(E, _TARGET_PERCENTILES, plan.rng)
-    b = np.where(similar, near, far)
+    near_target, far_target = _distance_percentiles(E, _TARGET_PERCENTILES, plan.rng)
+    b = np.where(similar, near_target, far_target)
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
     problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan, d)
 
-    p = _lowered_rank(plan, E - E[0])
+    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
     return _minimize(problem, U, np.ones(p), frame)
 
@@ -807,9 +817,10 @@ def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, pla
     """
     d = X.shape[1]
     frame = _weighed_frame(X, classes, init, standardize, plan)
-    sample = _draw(classes, plan.rng)
-    E = frame.coordinates(_centred(X[sample.rows]))  # which will judge the rank, and cut to it
-    p = _lowered_rank(plan, E - E[0])
+
+    # These rows make no pairs. They tell the data's rank, and which directions `_cut` keeps.
+    E = frame.coordinates(_centred(X[_draw(classes, plan.rng).rows]))
+    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     picking_rank = min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1])
 
     picks = [_nearest_pairs(X, _draw(classes, plan.rng), frame, None, plan.n_jobs)]
@@ -817,7 +828,7 @@ def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, pla
     U, w = _start(problem, picking_rank)
 
     for number in range(1, _PICKS):
-        state = _solver(problem, U, w).make_round()
+        state = _solver(problem, U, w).make_round()  # new pairs make a new problem each time
         U = state.U
         w = state.w
         if plan.report.is_wanted:
@@ -830,6 +841,7 @@ def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, pla
         picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, state, plan.n_jobs))
         problem = _joined_problem(picks, plan, d)
 
+    # The pairs now stay as they are, and the loop of part 2 makes the remaining rounds.
     U, w = _cut(U, w, E, p)
     return _minimize(problem, U, w, frame, first_round=_PICKS)
 
@@ -840,7 +852,7 @@ def _weighed_frame(
     """Choose M0: `init`, or else the columns' scale, weighed by how they part the classes."""
     scale = _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X)
     if standardize and init is None:
-        limit = _COLUMN_LIMIT * min(plan.gamma, 1)  # as gamma vanishes, labels must not count
+        limit = _COLUMN_LIMIT * min(plan.given_gamma, 1)  # as gamma vanishes, labels must not count
         for _ in range(_COLUMN_TESTS):
             scale = _weigh_columns(X, [_draw(classes, plan.rng)], scale, limit, plan.n_jobs)
     return _frame(scale, init, standardize).within_span(X, plan.rank)
@@ -886,9 +898,12 @@ def _nearest_pairs(
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
     # loss. Adding the median keeps anchors in crowded places from ruling it instead.
     unit = _EVENNESS * radius + np.median(radius)
-    unit *= np.mean(radius / unit)
-    a, kind, nth = np.nonzero(found[:, :, :_PAIRS])
-    Z = (framed[anchors[a]] - framed[near[a, kind, nth]]) / np.sqrt(unit)[a, None]
+    unit *= np.mean(radius / unit)  # the radii now average 1 in their units
+
+    a, kind, nth = np.nonzero(found[:, :, :_PAIRS])  # pair by pair: whose neighbour, and which
+    first = framed[anchors[a]]
+    second = framed[near[a, kind, nth]]
+    Z = (first - second) / np.sqrt(unit[a, None])
     similar = kind == _SIMILAR
     b = np.where(similar, 1 - _GAP, 1 + _GAP) * (radius / unit)[a]
     return _Pairs(Z.astype(np.float32), similar, b)
@@ -914,8 +929,8 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
 # ---- The batch solver
 
 _BATCH_WINDOW = 5  # rounds over which the objective must have settled
-_FIRST_WIDTH = 0.15  # of the hinge's smoothing, as a share of a distance plus a target
-_NARROWING = 0.3  # of that width, each time the solver settles
+_FIRST_SMOOTHING = 0.15  # of the hinge, as a share of a distance plus a target
+_NARROWING = 0.3  # of that smoothing, each time the solver stalls
 _SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
 _SMOOTHING_RANGE = (1e-9, 0.1)  # as a share of the objective within these
 _START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen,
@@ -944,33 +959,36 @@ class _Batch:
     def __init__(self, problem: _Problem, U: _Array, w: _Array) -> None:
         self.problem = problem
         self.tau = 1.0
-        self.has_settled = False
-        width = 0.0
+        self.is_done = False
+        smoothing = 0.0
         if problem.plan.method.is_hinge:
             size = float(np.mean(problem.b + _product(problem.squares(U), w)))
-            width = _FIRST_WIDTH * size + _NEGLIGIBLE
-        self.begin(width, U, w)
+            smoothing = _FIRST_SMOOTHING * size + _NEGLIGIBLE
+        self.begin(smoothing, U, w)
 
-    def begin(self, width: float, U: _Array, w: _Array) -> None:
+    def begin(self, smoothing: float, U: _Array, w: _Array) -> None:
         """Start on the problem with this smoothing."""
-        self.smoothed = self.problem._replace(width=width)
+        self.smoothed = self.problem._replace(smoothing=smoothing)
         self.state = _solve_w(self.smoothed, U, w)
         self.history = [self.state.objective]
+        self.has_stalled = False
 
     def make_round(self) -> _State:
-        tol = self.problem.plan.tol
-        if _has_settled(self.history, _BATCH_WINDOW, tol):
-            self.begin(_NARROWING * self.smoothed.width, self.state.U, self.state.w)
+        if self.has_stalled:  # but it is not done, so the smoothing is too wide
+            self.begin(_NARROWING * self.smoothed.smoothing, self.state.U, self.state.w)
         aligned = _align(self.smoothed, self.state)
         self.state, self.tau = _u_step(self.smoothed, aligned, min(_TAU_GROWTH * self.tau, 1))
-        self.history.append(self.state.objective)
+        smoothed_objective = self.state.objective
+        true_objective = self.problem.objective(self.state.distances, self.state.w)
 
-        objective = self.problem.objective(self.state.distances, self.state.w)
-        self.has_settled = _has_settled(self.history, _BATCH_WINDOW, tol)
+        tol = self.problem.plan.tol
+        self.history.append(smoothed_objective)
+        self.has_stalled = _has_stalled(self.history, _BATCH_WINDOW, tol)
+        self.is_done = self.has_stalled
         if tol is not None:
-            allowed = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE) * abs(objective)
-            self.has_settled &= objective - self.state.objective <= allowed
-        return self.state._replace(objective=objective)
+            allowed = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE) * abs(true_objective)
+            self.is_done &= true_objective - smoothed_objective <= allowed
+        return self.state._replace(objective=true_objective)
 
 
 def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
@@ -989,7 +1007,7 @@ def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
         for _ in range(_START_PASSES):
             basis = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))[0]
     distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
-    barely_smoothed = problem._replace(width=_NEGLIGIBLE)
+    barely_smoothed = problem._replace(smoothing=_NEGLIGIBLE)
     S = _loss_gradient(barely_smoothed, basis, distances)
     _, axes = np.linalg.eigh(S)
     return basis @ axes[:, :p], np.ones(p)
@@ -998,8 +1016,8 @@ def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
 def _loss_gradient(problem: _Problem, basis: _Array, distances: _Array) -> _Array:
     """Return S, the loss's gradient in M, ``sum(slope z z')``, in the coordinates of a basis."""
     S = np.zeros((basis.shape[1], basis.shape[1]))
-    for pairs, slope, _ in problem.violated(distances):
-        Y = _product(problem.Z[pairs], basis)
+    for violators, slope, _ in problem.violated(distances):
+        Y = _product(problem.Z[violators], basis)
         S += Y.T @ _weighted(Y, slope)
     return S
 
@@ -1051,8 +1069,8 @@ def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Ar
     _, R_gradient = problem.regularize(w)
     gradient = R_gradient.copy()
     hessian = np.zeros((len(w), len(w)))
-    for pairs, slope, curvature in problem.violated(state.distances):
-        own_squares = squares[pairs]
+    for violators, slope, curvature in problem.violated(state.distances):
+        own_squares = squares[violators]
         gradient += _product(own_squares.T, slope)
         curved = _weighted(own_squares, np.sqrt(curvature))
         hessian += curved.T @ curved
@@ -1092,15 +1110,16 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
     G = U @ move[:p] / 2  # (G U' - U G') U is then the move
     if p < d:
         G += move[p:]
-    slope = np.sum(gradient * move)
+    promise_per_tau = np.sum(gradient * move)
     for _ in range(_TRIES):
-        if tau * slope <= _rounding(problem.Z) * abs(state.objective):
+        promise = tau * promise_per_tau  # the decrease, to first order
+        if promise <= _rounding(problem.Z) * abs(state.objective):
             break
         trial = _solve_w(problem, _cayley(U, G, tau), w)
         rise = trial.objective - state.objective
-        if rise <= -_ARMIJO * tau * slope:
+        if rise <= -_ARMIJO * promise:
             return trial, tau
-        tau *= max(_LEAST_CUT, tau * slope / (2 * (rise + tau * slope)))  # a parabola's low point
+        tau *= max(_LEAST_CUT, promise / (2 * (rise + promise)))  # a parabola's low point
     return _solve_w(problem, U, w), 1.0
 
 
@@ -1130,8 +1149,8 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     ZY = np.zeros((d, p))  # sum(slope z y')
     S_rest = 0.0
     rest_stiffness = np.zeros(p)
-    for pairs, slope, loss_curvature in problem.violated(state.distances):
-        Z = problem.Z[pairs]
+    for violators, slope, loss_curvature in problem.violated(state.distances):
+        Z = problem.Z[violators]
         Y = _product(Z, U)
         sloped = _weighted(Y, slope)
         curved = _weighted(Y * Y, np.sqrt(loss_curvature))
@@ -1233,7 +1252,7 @@ def _given_problem(
         scale = _scale_by_pairs(X, pairs, similar, usual_scale, trust, plan.rng)
     frame = _frame(scale, init, standardize).within_span(X, plan.rank)
     bounding_scale = usual_scale if b is None else None  # a caller's targets are meant
-    pieces = _pieces(len(pairs), _PAIR_PIECE // X.shape[1])
+    pieces = _pieces(len(pairs), _Z_PIECE // X.shape[1])
 
     total = 0.0
     for piece in pieces:
@@ -1350,7 +1369,7 @@ def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
 
 def _per_pair(Z: _Array, similar: _Array, b: _Array, plan: _Plan, d: int) -> _Problem:
     """Pose a problem whose gamma does not depend on its size: weigh the loss by d / pairs."""
-    return _Problem(Z, np.where(similar, 1.0, -1.0), b, plan.gamma * d / len(Z), plan)
+    return _Problem(Z, np.where(similar, 1.0, -1.0), b, plan.given_gamma * d / len(Z), plan)
 
 
 def _lowered_rank(plan: _Plan, Z: _Array) -> int:
@@ -2191,16 +2210,16 @@ def _warn_of_odd_labels(names: _Array) -> bool:
     return doubt is not None
 
 
-def _check_indices(value: Any, name: str, width: int, n: int) -> _Array:
-    """Return (m, width) row numbers below n."""
+def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
+    """Return (m, count) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
-        return np.empty((0, width), np.int64)
-    wanted = f"{name} must be (m, {width}) whole row indices of X from 0 to {n - 1}, not its rows"
+        return np.empty((0, count), np.int64)
+    wanted = f"{name} must be (m, {count}) whole row indices of X from 0 to {n - 1}, not its rows"
     try:
         rows = _check_array(value, name, 2)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{wanted}: {error}") from None
-    if rows.shape[1] != width or rows.dtype == bool:
+    if rows.shape[1] != count or rows.dtype == bool:
         raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
     is_bad = (rows < 0) | (rows >= n) | (rows % 1 != 0)
     if is_bad.any():
@@ -2326,10 +2345,10 @@ class _Plan:
         callback: _Callback,
     ) -> None:
         self.method = method
-        self.gamma = _check_number(gamma, "gamma", 0)
+        self.given_gamma = _check_number(gamma, "gamma", 0)  # which `_per_pair` rescales
         self.rank = None if rank is None else _check_count(rank, "rank")
         self.max_iter = _check_count(max_iter, "max_iter")
-        self.tol = _check_optional(tol, "tol")
+        self.tol = _check_optional(tol, "tol")  # None fixes the number of rounds: `_has_stalled`
         self.n_jobs = _check_jobs(n_jobs)
         self.rng = _check_seed(random_state)
         self.report = _Reporter(verbose, callback)

@@ -92,8 +92,8 @@ def test_cayley_stays_on_the_manifold_under_a_huge_gradient(kind, d, p, rng):
 @pytest.mark.parametrize(("s", "b", "violated"), [(1, 0.5, True), (-1, 30, True), (1, 30, False)])
 def test_the_kkt_step_solves_equation_4(s, b, violated, rng):
     U, z, w = orthonormal(6, 4, rng), np.ones(6), np.ones(4)
-    pair, a = np.array([s, b, 0.0]), (z @ U) ** 2
-    lam = smml._kkt_step(w, z @ U, pair, 0.2)
+    a = (z @ U) ** 2
+    lam = smml._kkt_step(w, z @ U, float(s), float(b), 0.0, 0.2)
     best = minimize(
         lambda x: np.sum((x[:4] - 1) ** 2) + 0.2 * (x[4] - b) ** 2,
         np.ones(5),
@@ -107,9 +107,10 @@ def test_the_kkt_step_solves_equation_4(s, b, violated, rng):
 def test_a_pair_step_is_a_cayley_step_on_equation_5(rng):
     U, w = orthonormal(6, 4, rng), rng.uniform(1, 2, 4)
     z = U @ np.full(4, 0.7) + 0.1 * rng.normal(size=6)  # violated, but no w is pushed to 0
-    V, pairs = U.copy(), np.array([[1.0, 0.1, 0.0]])
-    lam = smml._kkt_step(w.copy(), z @ U, pairs[0], 0.3)
-    smml._pair_steps(V, w, z[None], pairs, np.arange(6)[None], 6, 0.3, 0.001)
+    V = U.copy()
+    s, b, lambdas = np.array([[1.0], [0.1], [0.0]])
+    lam = smml._kkt_step(w.copy(), z @ U, s[0], b[0], lambdas[0], 0.3)
+    smml._pair_steps(V, w, z[None], s, b, lambdas, np.arange(6)[None], 6, 0.3, 0.001)
     G = 2 * lam * np.outer(z, z) @ U @ np.diag(w)
     assert_allclose(V, naive_cayley(U, G, 0.001), atol=1e-12)
     assert np.abs(V - U).max() > 1e-6
@@ -232,7 +233,7 @@ def test_the_solver_gives_the_same_result_in_any_pieces_of_pairs(monkeypatch):
     data = constraints(m=90, d=9)
     options = {"gamma": 1, "rank": 3, "callback": lambda progress: progress.iteration == 3}
     whole = smml.solve(*data, **options)
-    monkeypatch.setattr(smml, "_PAIR_PIECE", 9 * 7)
+    monkeypatch.setattr(smml, "_Z_PIECE", 9 * 7)
     U, w = smml.solve(*data, **options)
     assert_allclose(U * w @ U.T, whole[0] * whole[1] @ whole[0].T, atol=1e-7)
 

@@ -105,9 +105,10 @@ def test_the_manuals_pair_step_is_the_modules():
     for block in blocks(ROOT / "docs" / "smml.md"):
         exec(block, names)
     U, w = np.eye(13)[:, :3].copy(), np.ones(3)
-    pair = np.array([[names["s"], names["b"], 0.0]])
+    s, b, lambdas = np.array([[names["s"]], [names["b"]], [0.0]])
+    shuffles = np.arange(13)[None]
     smml._pair_steps(
-        U, w, names["z"][None], pair, np.arange(13)[None], 13, names["gamma"], names["tau"]
+        U, w, names["z"][None], s, b, lambdas, shuffles, 13, names["gamma"], names["tau"]
     )
     assert_allclose(U, names["U_new"], atol=1e-12)
     assert_allclose(w, names["w"])
