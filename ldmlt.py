@@ -1337,14 +1337,16 @@ def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float)
 def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Return the squared distance from each anchor to each of its near rows."""
     D = np.empty(near.shape)
-    for a, kind, nth in np.ndindex(near.shape):
+    for a in range(len(anchors)):
         i = anchors[a]
-        j = near[a, kind, nth]
-        total = E.dtype.type(0)
-        for column in range(E.shape[1]):
-            difference = E[i, column] - E[j, column]
-            total += difference * difference
-        D[a, kind, nth] = total
+        for kind in range(2):
+            for nth in range(near.shape[2]):
+                j = near[a, kind, nth]
+                total = E.dtype.type(0)
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    total += difference * difference
+                D[a, kind, nth] = total
     return D
 
 
@@ -1357,14 +1359,16 @@ def _scatters(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Arr
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
     sums = np.zeros((2, len(E), E.shape[1]), E.dtype)
-    for a, kind, nth in np.ndindex(near.shape):
+    for a in range(len(anchors)):
         i = anchors[a]
-        j = near[a, kind, nth]
-        weight = E.dtype.type(weights[a, kind, nth])
-        for column in range(E.shape[1]):
-            difference = weight * (E[i, column] - E[j, column])
-            sums[kind, i, column] += difference
-            sums[kind, j, column] -= difference
+        for kind in range(2):
+            for nth in range(near.shape[2]):
+                j = near[a, kind, nth]
+                weight = E.dtype.type(weights[a, kind, nth])
+                for column in range(E.shape[1]):
+                    difference = weight * (E[i, column] - E[j, column])
+                    sums[kind, i, column] += difference
+                    sums[kind, j, column] -= difference
     return sums
 
 
@@ -1562,12 +1566,13 @@ def _weigh_columns(
 def _column_squares(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Sum the squared differences from each anchor's near rows, as (anchors, kinds, columns)."""
     squares = np.zeros((len(anchors), 2, E.shape[1]), E.dtype)
-    for a, kind, nth in np.ndindex(near.shape):
+    for a in range(len(anchors)):
         i = anchors[a]
-        j = near[a, kind, nth]
-        for column in range(E.shape[1]):
-            difference = E[i, column] - E[j, column]
-            squares[a, kind, column] += difference * difference
+        for kind in range(2):
+            for j in near[a, kind]:
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    squares[a, kind, column] += difference * difference
     return squares
 
 

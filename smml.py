@@ -1215,12 +1215,13 @@ def _weigh_columns(
 def _column_squares(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Sum the squared differences from each anchor's near rows, as (anchors, kinds, columns)."""
     squares = np.zeros((len(anchors), 2, E.shape[1]), E.dtype)
-    for a, kind, nth in np.ndindex(near.shape):
+    for a in range(len(anchors)):
         i = anchors[a]
-        j = near[a, kind, nth]
-        for column in range(E.shape[1]):
-            difference = E[i, column] - E[j, column]
-            squares[a, kind, column] += difference * difference
+        for kind in range(2):
+            for j in near[a, kind]:
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    squares[a, kind, column] += difference * difference
     return squares
 
 
