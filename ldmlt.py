@@ -122,8 +122,10 @@ class CompressedMetric(NamedTuple):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> _Array:
         _check_width(len(self.U))
         U, F, scale = _check_compressed(self, len(self.U))
-        M = np.eye(len(U)) + U @ (F - np.eye(len(F))) @ U.T
-        return np.asarray(_symmetric(M) / np.outer(scale, scale), dtype)
+        M = _symmetric(U @ (F - np.eye(len(F))) @ U.T)
+        M[np.diag_indices_from(M)] += 1
+        M /= np.outer(scale, scale)
+        return np.asarray(M, dtype)
 
 
 class _Progress(NamedTuple):
@@ -728,8 +730,9 @@ def _truncated_svd(
     size = min(rank + _SPARE_DIRECTIONS, *X.shape)
     sketch = rng.standard_normal((size, X.shape[1]))
     for _ in range(passes):
-        left, _ = np.linalg.qr(centre(X @ sketch.T))  # (n, size)
-        sketch = (X.T @ centre(left)).T
+        narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
+        left, _ = np.linalg.qr(centre(narrow))
+        sketch = centre(left).T @ X
     if not sketch.any():  # all rows are equal, so any direction will do
         return np.eye(X.shape[1], 1)
     return _leading_directions(sketch, rank)
@@ -1133,7 +1136,7 @@ def _weigh_and_narrow(
     scale = start.scale
     if start.weighs_columns:
         limit = _COLUMN_LIMIT * plan.block_alpha
-        for _ in range(_COLUMN_TESTS):
+        for _ in range(_COLUMN_TESTS):  # at full size in the check too, or faint columns are missed
             samples = _large_samples(supervision, _SAMPLE_ROWS, plan.rng)
             scale = _weigh_columns(X, samples, scale, limit, plan.n_jobs)
 
@@ -1550,7 +1553,8 @@ def _weigh_columns(
     gains = []
     for sample in samples:
         E, neighbours = _search(_Space(_standardized(X[sample.rows], scale), sample, n_jobs))
-        shares = _column_squares(E, neighbours.anchors, neighbours.near)
+        shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
+        _add_squares(E, neighbours.anchors, neighbours.near, shares)
         shares /= shares.sum(axis=2, keepdims=True)
         gains.append(shares[:, _DISSIMILAR] - shares[:, _SIMILAR])
     gain = np.concatenate(gains)  # (anchors, columns)
@@ -1563,17 +1567,16 @@ def _weigh_columns(
 
 
 @_jit
-def _column_squares(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Sum the squared differences from each anchor's near rows, as (anchors, kinds, columns)."""
-    squares = np.zeros((len(anchors), 2, E.shape[1]), E.dtype)
+def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None:
+    """Add each anchor's squared differences from its near rows to sums[anchor, kind, column]."""
     for a in range(len(anchors)):
         i = anchors[a]
         for kind in range(2):
-            for j in near[a, kind]:
+            for nth in range(near.shape[2]):
+                j = near[a, kind, nth]
                 for column in range(E.shape[1]):
                     difference = E[i, column] - E[j, column]
-                    squares[a, kind, column] += difference * difference
-    return squares
+                    sums[a, kind, column] += difference * difference
 
 
 # ---- The directions that wide rows are learned in
@@ -2195,12 +2198,15 @@ def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
 
 def _standardized(X: _Array, scale: _Array) -> _Array:
     """Centre and rescale X, and shrink all of it alike to at most 1, so that float32 holds it."""
-    return _shrunk_to_one(_centred(X) / scale)
+    Z = _centred(X)  # a new array, which wide rows make too costly to copy again
+    Z /= scale
+    Z /= _largest_size(Z)
+    return Z
 
 
-def _shrunk_to_one(X: Any) -> Any:
-    largest = max(X.max(), -X.min())
-    return X / largest if largest else X
+def _largest_size(X: Any) -> float:
+    """Return the largest absolute value, or 1 if all are 0."""
+    return max(X.max(), -X.min()) or 1.0
 
 
 def _centred(X: _Array) -> _Array:
@@ -2442,7 +2448,8 @@ def _rescaled(X: Any, scale: _Array) -> Any:
     """Do as `_standardized`, but leave a sparse X uncentred, and so sparse."""
     if not sparse.issparse(X):
         return _standardized(X, scale)
-    return _shrunk_to_one(X @ _sparse_diagonal(1 / scale))
+    Z = X @ _sparse_diagonal(1 / scale)
+    return Z / _largest_size(Z)
 
 
 def _sparse_diagonal(entries: _Array) -> Any:

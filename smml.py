@@ -873,7 +873,8 @@ def _nearest_pairs(
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
     framed = frame.coordinates(_centred(X[sample.rows]))
-    framed = _shrunk_to_one(_centred(framed))
+    framed = _centred(framed)
+    framed /= _largest_size(framed)
     E = framed
     if state is not None and state.w.any():
         E = framed @ (state.U * np.sqrt(state.w))
@@ -1199,7 +1200,8 @@ def _weigh_columns(
     gains = []
     for sample in samples:
         E, neighbours = _search(_Space(_standardized(X[sample.rows], scale), sample, n_jobs))
-        shares = _column_squares(E, neighbours.anchors, neighbours.near)
+        shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
+        _add_squares(E, neighbours.anchors, neighbours.near, shares)
         shares /= shares.sum(axis=2, keepdims=True)
         gains.append(shares[:, _DISSIMILAR] - shares[:, _SIMILAR])
     gain = np.concatenate(gains)  # (anchors, columns)
@@ -1212,17 +1214,16 @@ def _weigh_columns(
 
 
 @_jit
-def _column_squares(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Sum the squared differences from each anchor's near rows, as (anchors, kinds, columns)."""
-    squares = np.zeros((len(anchors), 2, E.shape[1]), E.dtype)
+def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None:
+    """Add each anchor's squared differences from its near rows to sums[anchor, kind, column]."""
     for a in range(len(anchors)):
         i = anchors[a]
         for kind in range(2):
-            for j in near[a, kind]:
+            for nth in range(near.shape[2]):
+                j = near[a, kind, nth]
                 for column in range(E.shape[1]):
                     difference = E[i, column] - E[j, column]
-                    squares[a, kind, column] += difference * difference
-    return squares
+                    sums[a, kind, column] += difference * difference
 
 
 # ---- Given pairs
@@ -1510,12 +1511,15 @@ def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
 
 def _standardized(X: _Array, scale: _Array) -> _Array:
     """Centre and rescale X, and shrink all of it alike to at most 1, so that float32 holds it."""
-    return _shrunk_to_one(_centred(X) / scale)
+    Z = _centred(X)  # a new array, which wide rows make too costly to copy again
+    Z /= scale
+    Z /= _largest_size(Z)
+    return Z
 
 
-def _shrunk_to_one(X: Any) -> Any:
-    largest = max(X.max(), -X.min())
-    return X / largest if largest else X
+def _largest_size(X: Any) -> float:
+    """Return the largest absolute value, or 1 if all are 0."""
+    return max(X.max(), -X.min()) or 1.0
 
 
 def _centred(X: _Array) -> _Array:
