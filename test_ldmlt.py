@@ -758,6 +758,16 @@ def test_the_check_spares_wrong_labels_most_of_the_harm(fit, n, d, rng):
     assert checked - none < 0.6 * (full - none)
 
 
+def test_the_check_finds_columns_that_tell_only_together(capsys, rng):
+    """The class is the product of three signs, among 97 columns of noise."""
+    for _ in range(3):
+        signs = rng.choice([-1, 1], size=(2000, 3))
+        X = rng.normal(size=(2000, 100))
+        X[:, :3] = signs + 0.25 * X[:, :3]
+        _, loss, unlearned, _ = check_of(ldmlt.fit, X, signs.prod(axis=1), capsys, max_iter=1)
+        assert loss < unlearned / 3
+
+
 def vote_error(X, y, X_test, y_test, M):
     """The error of a vote of 5 neighbours."""
     voters = y[ldmlt.distances(X_test, X, M).argsort(axis=1)[:, :5]]
