@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 
 @pytest.fixture
@@ -48,6 +49,42 @@ def nearest_rows(X, M=None):
 def nn_error(X, y, M=None):
     """The leave-one-out error of the nearest neighbour."""
     return np.mean(y[nearest_rows(X, M)] != y)
+
+
+def class_triplets(y, m, rng):
+    i, j, k = rng.integers(len(y), size=(3, 12 * m))
+    return np.column_stack([i, j, k])[(y[i] == y[j]) & (y[i] != y[k]) & (i != j)][:m]
+
+
+def shape_of(M):
+    return M / np.trace(M)
+
+
+def missed_precision(X, y, M=None):
+    """1 less the mean average precision, each row querying the others."""
+    E = embedded(X, M)
+    hits = y[cdist(E, E).argsort()[:, 1:]] == y[:, None]
+    precision = hits.cumsum(axis=1) / np.arange(1, len(y))
+    return 1 - np.mean(np.sum(hits * precision, axis=1) / hits.sum(axis=1))
+
+
+def matching_pairs(n, noise, rng):
+    """n documents, then a noisy query for each; and how many of 1,000 new queries miss theirs."""
+    documents = rng.normal(size=(n + 1000, len(noise)))
+    queries = documents + noise * rng.normal(size=documents.shape)
+
+    def missed(M):
+        E = embedded(np.r_[queries[n:], documents[n:]], M)
+        found = cdist(E[:1000], E[1000:]).argmin(axis=1)
+        return np.mean(found != np.arange(1000))
+
+    return np.r_[documents[:n], queries[:n]], np.arange(2 * n) % n, missed
+
+
+def as_pairs(triplets):
+    """Return the pairs that some triplets hold, and which of them are similar."""
+    similar = np.arange(2 * len(triplets)) < len(triplets)
+    return np.r_[triplets[:, :2], triplets[:, ::2]], similar
 
 
 def peak_bytes(function):

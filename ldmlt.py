@@ -291,30 +291,25 @@ def fit_triplets(
     """Learn a metric from judgements of the kind "a is more like b than like c".
 
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
-    dissimilar row. `max_iter` is the number of block steps, each on all the triplets. More
-    steps meet more of them, and in the end fit their noise. The default is 2 to 10: the root of
-    the triplets, or of their rows if those are fewer, for each column. To go on as triplets
-    arrive, pass the last result as `init`; a few then get a smaller `alpha`.
+    dissimilar row. The fit starts from a closed form, and takes `max_iter` block steps on all
+    the triplets. By default held-out triplets choose that number, which may be 0 for mined ones.
+    To go on as triplets arrive, pass the last result as `init`, which replaces the closed form;
+    a few triplets then get a smaller `alpha`.
 
-    To make triplets from labels, use ``select_triplets(X, y, strategy="random")``. Its default
-    gives the paper's boundary triplets, which here are far worse than no learning.
-
-    No rows are held out, so `strength` is 1 by default, and the columns are not weighed. The
-    rest is as in `fit`.
+    `strength` is by default 1, or less if the similar rows lie farther from their anchors than
+    random rows do. The rest is as in `fit`.
     """
     _refuse_sparse(X)
     data = _check_table(X)
     given = _check_indices(triplets, "triplets", 3, len(data))
     if not len(given):
         raise ValueError("triplets has no rows: there is nothing to learn from")
-    if max_iter is None:
-        max_iter = _steps_for(given, data.shape[1])
     if alpha is None and init is not None:  # lest a few new triplets undo what it has learned
         alpha = _ALPHA * min(len(given) / _RESUMED_WEIGHT, 1)
     plan = _Plan("nearest", alpha, max_iter, None, 1, random_state, verbose, callback)
     _check_optional(strength, "strength")
     start = _dense_start(data, init, standardize, plan)
-    return _fit_given(data, given, start, strength, plan)
+    return _fit_given(data, given, start, strength, max_iter, plan)
 
 
 def fit_compressed(
@@ -947,9 +942,6 @@ def select_triplets(
     share if there is none), with one of the farthest rows of its class and one of the
     nearest outside it. "nearest" takes anchors evenly and the nearest of both kinds;
     "random" takes any. `n_triplets` is 5n by default, and `n_jobs` is as in `disorder`.
-
-    The default's triplets are for `update`, whose steps are small. Given to `fit_triplets` they
-    are far worse than no learning: pass ``strategy="random"`` for that.
     """
     _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
     rng = _check_seed(random_state)
@@ -1110,20 +1102,20 @@ def _learn(
 
 
 def _block_steps(metric: _Metric, block: _Block, steps: int, alpha: float) -> _Metric:
-    """Take some steps, each on all the triplets of the block."""
-    E = block.E
-    R = metric.R
-    for number in range(1, steps + 1):
-        inside = _lengths(E, block.anchors, block.near)
-        weights = _weigh_triplets(inside + block.outside, block)
-        Sp, Sq = _scatters(E, block.anchors, block.near, weights)
-        T = _block_step(Sp, Sq, alpha)
-        if metric.U is not None:
-            T *= _inside_gain(weights, inside, block.outside, alpha)
-        R = R @ T
-        if number < steps:
-            E = E @ T.astype(E.dtype)
-    return metric._replace(R=R)
+    for _ in range(steps):
+        metric, block = _step(metric, block, alpha)
+    return metric
+
+
+def _step(metric: _Metric, block: _Block, alpha: float) -> tuple[_Metric, _Block]:
+    """Step on all the triplets of the block; return the new metric, and the block under it."""
+    inside = _lengths(block.E, block.anchors, block.near)
+    weights = _weigh_triplets(inside + block.outside, block)
+    Sp, Sq = _scatters(block.E, block.anchors, block.near, weights)
+    T = _block_step(Sp, Sq, alpha)
+    if metric.U is not None:
+        T *= _inside_gain(weights, inside, block.outside, alpha)
+    return metric._replace(R=metric.R @ T), block._replace(E=block.E @ T.astype(block.E.dtype))
 
 
 def _weigh_and_narrow(
@@ -1140,14 +1132,11 @@ def _weigh_and_narrow(
             samples = _large_samples(supervision, _SAMPLE_ROWS, plan.rng)
             scale = _weigh_columns(X, samples, scale, limit, plan.n_jobs)
 
+    U = None
     if start.rank is not None:
-        sample = supervision.draw(_SVD_ROWS, plan.rng)
-        origin = start.metric(_parting_basis(X, sample, scale, start.rank, plan.rng))
-        return origin, origin._replace(scale=scale)
-    origin = start.metric()
-    if start.weighs_columns:  # with no U the weights fit into F, so a strength is an exact power
-        return origin, origin._replace(R=np.diag(start.scale / scale))
-    return origin, origin
+        U = _parting_basis(X, supervision.draw(_SVD_ROWS, plan.rng), scale, start.rank, plan.rng)
+    origin = start.metric(U)
+    return origin, origin._replace(scale=scale).rescaled_like(origin)
 
 
 def _large_samples(supervision: _Supervision, size: int, rng: np.random.Generator) -> list[_Sample]:
@@ -1213,6 +1202,10 @@ class _Block(NamedTuple):
     found: _Array  # (a, 2, k) False where an anchor has fewer than k
     outside: _Array  # (a, 2, k) the part of each distance that lies outside U
     is_given: bool = False  # by the caller, and not found among neighbours
+
+    def distances(self) -> _Array:
+        """Return the distance from each anchor to each of its near rows."""
+        return _lengths(self.E, self.anchors, self.near) + self.outside
 
 
 def _near_triplets(metric: _Metric, X: Any, samples: list[_Sample], n_jobs: int) -> _Block:
@@ -1311,7 +1304,7 @@ def _totals(values: _Array) -> _Array:
 
 def _count_missed(block: _Block) -> int:
     """Count the triplets that miss their margin."""
-    D = _lengths(block.E, block.anchors, block.near) + block.outside
+    D = block.distances()
     rho = _MARGIN * _anchor_units(D, block)
     P = np.where(block.found[:, _SIMILAR], D[:, _SIMILAR], -np.inf)
     Q = np.where(block.found[:, _DISSIMILAR], D[:, _DISSIMILAR], np.inf)
@@ -1384,7 +1377,7 @@ _FOLDS = 4
 _LARGEST_CARD = 0.4  # if a group is more than this share of the rows, groups are not kept whole
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
 _ONE_FOLD_ROWS = 1024  # with more rows than this, one fold is enough, if it has the queries
-_TINY_CLASS = 3  # rows; where most classmates are in classes so small, whole ones are held out
+_TINY_CLASS = 2  # rows; where most classmates are in classes so small, whole ones are held out
 _CHECK_SAMPLE_ROWS = 640  # of a large sample in the check's own fits, which so cost half
 _ERRORS_FOR_LESS = 1  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher one
@@ -1583,7 +1576,7 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
 
 _MOST_DIRECTIONS = 384  # that a dense fit learns in
 _PARTING = 3.0  # times its mean that a class is moved
-_PARTING_PASSES = 2  # of the randomised SVD
+_LEADING_PASSES = 2  # of the randomised SVD
 
 
 def _parting_basis(
@@ -1595,7 +1588,7 @@ def _parting_basis(
     `rank`, they span all the rows' differences.
     """
     rescaled = _rescaled(X[sample.rows], scale)
-    return _truncated_svd(rescaled, rank, partial(_parted, sample.labels), _PARTING_PASSES, rng)
+    return _truncated_svd(rescaled, rank, partial(_parted, sample.labels), _LEADING_PASSES, rng)
 
 
 def _parted(labels: _Array, X: _Array) -> _Array:
@@ -1713,49 +1706,259 @@ def _levels(target: _Array) -> _Array:
     return ((among_rows + among_values) / 2)[value_of_row]
 
 
+# ---- The start from given pairs, the same in both modules
+
+_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # tried on the similar pairs' scatter
+_EUCLIDEAN_SHARE = 0.05  # the weight that every direction keeps, whatever the pairs say
+_HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+_MOST_EXCESS = 0.2  # the share of pairs that must be too near before no trust is left
+
+
+def _start_from_pairs(
+    X: _Array,
+    similar: _Array,
+    dissimilar: _Array,
+    scale: _Array,
+    weighs_columns: bool,
+    rank: int | None,
+    rng: np.random.Generator,
+) -> tuple[_Array, _Array | None, _Array]:
+    """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
+
+    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
+    """
+    rows = _centred(_at_most(X, _SCALE_ROWS, rng)) / scale
+    lengths = _squared_norms(rows)
+    typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
+    rows /= typical
+    strangers = np.sqrt(2) * _less_its_mean(rows[_are_tame(rows)])  # differ as random rows do
+    similar, P = _tame_differences(X, similar, scale * typical, rng)
+
+    if weighs_columns and P.any():
+        _, Q = _tame_differences(X, dissimilar, scale * typical, rng)
+        weights = _column_weights(P, Q if len(Q) else strangers)
+        scale = scale / weights
+        P *= weights
+        strangers *= weights
+
+    U = None
+    if rank is not None:
+        U = _truncated_svd(strangers, rank, _less_its_mean, _LEADING_PASSES, rng)
+        P = P @ U
+        strangers = strangers @ U
+
+    # A pair follows from the ones before it, in part, unless it brings a new row.
+    _, first_entries = np.unique(similar, return_index=True)
+    independent = np.unique(first_entries // 2)
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
+    return scale, U, _power(_contrast(P, independent, strangers), power)
+
+
+def _differences(X: _Array, pairs: _Array) -> _Array:
+    return _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
+
+
+def _tame_differences(
+    X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
+) -> tuple[_Array, _Array]:
+    """Return some of the pairs that are tame, in random order, and their rescaled differences."""
+    pairs = rng.permutation(_at_most(pairs, _SCALE_ROWS, rng))
+    Z = _differences(X, pairs) / scale
+    is_tame = _are_tame(Z)
+    return pairs[is_tame], Z[is_tame]
+
+
+def _are_tame(Z: _Array) -> _Array:
+    """Tell which rows are not far longer than 1, as a code such as -9999 makes them."""
+    return _squared_norms(Z) <= _WILD**2
+
+
+def _column_weights(P: _Array, Q: _Array) -> _Array:
+    """Weigh each column by how much more the differences Q spread in it than the differences P."""
+    least = _LEAST_DIFFERENCE * (np.mean(P**2) + np.mean(Q**2)) / 2 + _NEGLIGIBLE
+    evidence = np.log((np.mean(Q**2, axis=0) + least) / (np.mean(P**2, axis=0) + least))
+    chance = _CHANCE * np.sqrt(2 / len(P) + 2 / len(Q))  # the root is its standard error
+    evidence -= evidence.clip(-chance, chance)
+    return np.exp(evidence / 2)
+
+
+def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
+    """Return a metric that stresses where strangers differ more than similar rows do.
+
+    With Sp the scatter of the similar differences P and S that of the strangers', it is
+    the positive part of ``Sp^-1 - S^-1``, divided by `_EUCLIDEAN_SHARE` and added to I. Sp is
+    shrunk toward its mean variance, as far as the `independent` rows of P ask.
+    """
+    identity = np.eye(P.shape[1])
+    if len(independent) < 2 or not P.any() or not strangers.any():
+        return identity
+    span = _leading_directions(strangers.T @ strangers, len(identity))  # where rows differ at all
+    P = P @ span
+    variances, axes = _scatter(P)
+    variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
+    whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
+    spread, directions = _scatter(strangers @ whitening)
+    L = whitening @ directions * np.sqrt(1 - 1 / spread.clip(1))
+    return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
+
+
+def _scatter(Z: _Array) -> tuple[_Array, _Array]:
+    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
+    return variances.clip(0) + _NEGLIGIBLE, axes
+
+
+def _best_shrinkage(P: _Array) -> float:
+    """Return the shrinkage under which each row is likeliest, for a Gaussian fitted to the others.
+
+    Leaving a row out changes the scatter by rank one, so one factoring serves them all.
+    """
+    m = len(P)
+    variances, axes = _scatter(P)
+    squares = (P @ axes) ** 2
+    costs = []  # twice the negative logarithm of the likelihood
+    for share in _SHRINKAGES:
+        row_weight = (1 - share) / (m - 1)
+        shrunk = row_weight * m * variances + share * variances.mean()
+        lengths = squares @ (1 / shrunk)
+        left = 1 - row_weight * lengths  # of the determinant, once the row is left out
+        costs.append(np.log(shrunk).sum() + np.mean(np.log(left) + lengths / left))
+    return _SHRINKAGES[np.argmin(costs)]
+
+
+def _trust_in_pairs(
+    X: _Array,
+    similar: _Array,
+    dissimilar: _Array,
+    scale: _Array,
+    R: _Array | None,
+    rng: np.random.Generator,
+) -> tuple[float, float]:
+    """Tell how far to trust the similar pairs and the dissimilar ones, each from 0 to 1.
+
+    Pairs that were mined for being hard teach the opposite of the metric that mined them. They
+    show under the starting metric, ``R R'`` on `X / scale`. Mined dissimilar pairs are nearer
+    than the similar ones. If the similar ones were mined too, then so are random pairs.
+    """
+    if not len(similar) or not len(dissimilar):
+        return 1.0, 1.0
+    similar = _at_most(similar, _SCALE_ROWS, rng)
+    dissimilar = _at_most(dissimilar, _SCALE_ROWS, rng)
+    shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
+    lengths = []
+    for pairs in (similar, dissimilar, shuffled):
+        Z = _differences(X, pairs) / scale
+        lengths.append(_squared_norms(Z if R is None else Z @ R))
+    P, Q, at_random = lengths
+
+    rows = len(np.union1d(similar, dissimilar))  # more pairs than this are no further evidence
+    chance = _CHANCE * np.sqrt(1 / min(len(P), rows) + 1 / min(len(Q), rows)) / 2
+    in_dissimilar = _trust(P, Q, chance)
+    return max(_trust(P, at_random, chance), in_dissimilar), in_dissimilar
+
+
+def _trust(P: _Array, Q: _Array, chance: float) -> float:
+    """Return 1, or less if a greater share of the distances Q than of P lies below some bound.
+
+    The largest such excess is Kolmogorov and Smirnov's. Only what is beyond `chance` counts.
+    """
+    share_of_Q = np.arange(1, len(Q) + 1) / len(Q)
+    share_of_P = np.searchsorted(np.sort(P), np.sort(Q), side="right") / len(P)
+    excess = np.max(share_of_Q - share_of_P) - chance
+    return float(np.clip(1 - excess / _MOST_EXCESS, 0, 1))
+
+
 # ---- Given triplets
 
-_GIVEN_STEPS = (2, 10)  # the fewest and the most, by default
-
-
-def _steps_for(triplets: _Array, d: int) -> int:
-    """Choose the number of steps: the more evidence for each column, the more are safe.
-
-    No held-out triplets can choose it. They were picked under the starting metric, which makes
-    every change look good if the dissimilar rows were mined, and bad if the similar ones were.
-    """
-    evidence = min(len(triplets), len(np.unique(triplets)))
-    return int(np.clip(np.sqrt(evidence / d), *_GIVEN_STEPS))
+_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose
+_MINED_STEPS = (0, 1)  # the same if the dissimilar rows look mined
+_MOST_JUDGES = 10_000  # held-out triplets, which then tell a gain of one in a hundred
+_ERRORS_FOR_STEPS = 1.5  # standard errors by which more steps must beat fewer
 
 
 def _fit_given(
-    X: _Array, triplets: _Array, start: _Start, strength: float | None, plan: _Plan
+    X: _Array,
+    triplets: _Array,
+    start: _Start,
+    strength: float | None,
+    steps: int | None,
+    plan: _Plan,
 ) -> _Array:
-    """Take block steps on a caller's triplets, each as an anchor with one row of each kind."""
-    strength = 1 if strength is None else strength
+    """Start from what the triplets' pairs say, and take block steps on all the triplets."""
+    similar = triplets[:, :2]
+    dissimilar = triplets[:, ::2]
+    in_similar, in_dissimilar = _trust_in_pairs(
+        X, similar, dissimilar, start.scale, start.R, plan.rng
+    )
+    if strength is None:
+        strength = in_similar
+
+    if start.is_resumed:
+        origin = metric = start.metric()
+    else:
+        scale, U, F = _start_from_pairs(
+            X, similar, dissimilar, start.scale, start.weighs_columns, start.rank, plan.rng
+        )
+        origin = start.metric(U)
+        metric = _Metric(scale, _root(F), U).rescaled_like(origin)
+
+    if steps is None:
+        steps = _held_out_steps(metric, X, triplets, in_dissimilar < 1, plan)
+    block = _given_block(metric, X, triplets)
+    for number in range(1, steps + 1):
+        missed = _count_missed(block) if plan.report.is_wanted else 0
+        metric, block = _step(metric, block, plan.block_alpha)
+        if plan.report.is_wanted:
+            result = start.result(_Learned(origin, metric), strength)
+            if plan.report.stops(number, result, missed):
+                break
+    return start.result(_Learned(origin, metric), strength)
+
+
+def _given_block(metric: _Metric, X: _Array, triplets: _Array) -> _Block:
+    """Make each triplet an anchor with one row of each kind."""
     rows, places = np.unique(triplets, return_inverse=True)
     places = places.reshape(-1, 3)  # of each triplet's three in `rows`
     anchors = places[:, 0].copy()
     near = places[:, 1:, None].copy()
-    found = np.ones(near.shape, bool)
+    rescaled = _rescaled(X[rows], metric.scale)
+    Z = _coordinates(rescaled, metric.U)
     outside = np.zeros(near.shape)
+    if metric.U is not None:
+        outside = (_lengths(rescaled, anchors, near) - _lengths(Z, anchors, near)).clip(0)
+    return _Block(Z @ metric.R, anchors, near, np.ones(near.shape, bool), outside, is_given=True)
 
-    rescaled = _rescaled(X[rows], start.scale)
-    U = None
-    if not start.is_resumed and 1 < len(rows) < X.shape[1]:  # every p and q lies in their span
-        U, _ = np.linalg.qr(np.diff(rescaled, axis=0).T)
-    Z = _coordinates(rescaled, U)
-    origin = start.metric(U)
 
-    metric = origin
-    for number in range(1, plan.max_iter + 1):
-        block = _Block(Z @ metric.R, anchors, near, found, outside, is_given=True)
-        metric = _block_steps(metric, block, 1, plan.block_alpha)
-        if plan.report.is_wanted:
-            result = start.result(_Learned(origin, metric), strength)
-            if plan.report.stops(number, result, _count_missed(block)):
-                break
-    return start.result(_Learned(origin, metric), strength)
+def _held_out_steps(
+    metric: _Metric, X: _Array, triplets: _Array, is_mined: bool, plan: _Plan
+) -> int:
+    """Step without some rows' triplets; return the fewest steps that serve those about the best.
+
+    Each held-out triplet also judges with the dissimilar row of another. If its own was mined it
+    judges only so, as any step away from the metric that did the mining would look good.
+    """
+    choices = _MINED_STEPS if is_mined else _GIVEN_STEPS
+    is_held_out = (plan.rng.random(len(X)) < 1 / _FOLDS)[triplets]
+    taught = triplets[~is_held_out[:, 0] & ~is_held_out[:, 1]]
+    own = _at_most(triplets[is_held_out[:, 0]], _MOST_JUDGES, plan.rng)
+    if min(len(taught), len(own)) < _LEAST_QUERIES:
+        return choices[0]
+    shuffled = np.column_stack([own[:, :2], plan.rng.permutation(own[:, 2])])
+    judges = shuffled if is_mined else np.vstack([own, shuffled])
+
+    block = _given_block(metric, X, taught)
+    met = []
+    for number in range(choices[-1] + 1):
+        if number > 0:
+            metric, block = _step(metric, block, plan.block_alpha)
+        if number in choices:
+            D = _given_block(metric, X, judges).distances()
+            met.append(D[:, _SIMILAR, 0] < D[:, _DISSIMILAR, 0])
+    best = np.argmax(np.mean(met, axis=1))
+    shortfall = met[best] - np.array(met, float)
+    standard_error = shortfall.std(axis=1) / np.sqrt(len(judges))
+    return choices[np.argmax(shortfall.mean(axis=1) <= _ERRORS_FOR_STEPS * standard_error)]
 
 
 # ---- Streams
@@ -1944,6 +2147,12 @@ class _Metric(NamedTuple):
     def with_inverse(self, inverse: _Array) -> _Metric:
         """Return the metric whose F has this inverse."""
         return self._replace(R=np.linalg.inv(_root(inverse)).T)
+
+    def rescaled_like(self, origin: _Metric) -> _Metric:
+        """Move the columns' weights into F, so that a strength is an exact power. A U bars that."""
+        if self.U is not None:
+            return self
+        return _Metric(origin.scale, self.R * (origin.scale / self.scale)[:, None])
 
     def space(self, X: Any, sample: _Sample, n_jobs: int) -> _Space:
         """Return a sample of X under this metric."""

@@ -244,18 +244,18 @@ def fit_pairs(
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (near, far), optional
         The squared distances under M that similar pairs should stay below and
-        dissimilar ones above. By default they lie either side of the pairs' mean
-        distance, and wild differences, as from a code such as -9999, are bounded. A
-        standardized M0 is scaled to suit targets that you give; any other is used as it is.
+        dissimilar ones above. By default they are 0.4 and 1.4 times each pair's own distance
+        under M0. A standardized M0 is scaled to suit targets that you give.
     regularizer : {"frobenius", "logdet", "trace"} or callable, optional
         As in `solve`. The default is "logdet", which lets a faint direction grow as far as
         the pairs ask; with the online solver it is "frobenius".
     gamma : float, optional
-        As in `fit`. By default it grows with the number of pairs for each column, since
-        few pairs can all be met by a metric that is wrong on new ones.
-    standardize : bool
-        As in `fit`. A column weighs more if the dissimilar pairs differ in it more than
-        the similar ones.
+        As in `fit`. By default it grows with the number of pairs for each column, since few
+        pairs can all be met by a metric that is wrong on new ones. It is small if one kind of
+        pair is rare, or if the dissimilar ones look mined.
+    init : (d, d) array_like, optional
+        As in `fit`. By default M0 is a closed form, which stresses the directions in which
+        similar rows differ less than random ones.
 
     The rest is as in `fit`.
     """
@@ -266,18 +266,12 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, similar)
     if regularizer is None:
         regularizer = "frobenius" if solver == "online" else "logdet"
-    if gamma is None:
-        gamma = min(_GIVEN_GAMMA * (len(given) / data.shape[1]) ** 2, _MOST_GIVEN_GAMMA)
-        trust = 1.0
-    else:
-        trust = min(_check_number(gamma, "gamma", 0), 1)  # as gamma vanishes, so must learning
     method = _check_method(solver, loss, regularizer, block_size)
     tol = _check_number(tol, "tol")
     plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-
-    frame, problem = _given_problem(data, given, similar, b, init, standardize, trust, plan)
-    U, w = _start(problem, _lowered_rank(plan, problem.Z))
-    M = _minimize(problem, U, w, frame)
+    M = _fit_given(
+        data, given, similar, b, init, standardize, plan.given_gamma if gamma else None, plan
+    )
     _warn_if_zero(M)
     return M
 
@@ -779,7 +773,7 @@ def _fit_random(X: _Array, classes: _Classes, init: Any, standardize: bool, plan
     near_target, far_target = _distance_percentiles(E, _TARGET_PERCENTILES, plan.rng)
     b = np.where(similar, near_target, far_target)
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
-    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan, d)
+    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan.given_gamma, plan, d)
 
     p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
@@ -914,7 +908,7 @@ def _joined_problem(picks: list[_Pairs], plan: _Plan, d: int) -> _Problem:
     Z = np.concatenate([pick.Z for pick in picks])
     similar = np.concatenate([pick.similar for pick in picks])
     b = np.concatenate([pick.b for pick in picks])
-    return _per_pair(Z, similar, b, plan, d)
+    return _per_pair(Z, similar, b, plan.given_gamma, plan, d)
 
 
 def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
@@ -1226,92 +1220,280 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
                     sums[a, kind, column] += difference * difference
 
 
+# ---- The leading directions
+
+_MOST_DIRECTIONS = 384  # that a dense fit learns in
+_LEADING_PASSES = 2  # of the randomised SVD
+_SPARE_DIRECTIONS = 10  # that it carries, so that a slow starter can join the leaders
+_LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
+
+
+def _truncated_svd(
+    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: np.random.Generator
+) -> _Array:
+    """Find the principal directions of ``centre(X)`` by subspace iteration.
+
+    Only narrow products are centred, so a sparse X stays sparse.
+    """
+    size = min(rank + _SPARE_DIRECTIONS, *X.shape)
+    sketch = rng.standard_normal((size, X.shape[1]))
+    for _ in range(passes):
+        narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
+        left, _ = np.linalg.qr(centre(narrow))
+        sketch = centre(left).T @ X
+    if not sketch.any():  # all rows are equal, so any direction will do
+        return np.eye(X.shape[1], 1)
+    return _leading_directions(sketch, rank)
+
+
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
+def _leading_directions(sketch: _Array, rank: int) -> _Array:
+    """Return at most `rank` right singular vectors as columns, with fixed signs."""
+    U, values, _ = np.linalg.svd(sketch.T, full_matrices=False)
+    real_rank = np.count_nonzero(values > _LEAST_SINGULAR_VALUE * values[0])
+    U = U[:, : min(rank, real_rank)]
+    largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
+    return U * np.sign(U[largest, np.arange(U.shape[1])])
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _power(F: _Array, exponent: float) -> _Array:
+    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
+    values, vectors = np.linalg.eigh(F)
+    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
+
+
+# ---- The start from given pairs, the same in both modules
+
+_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # tried on the similar pairs' scatter
+_EUCLIDEAN_SHARE = 0.05  # the weight that every direction keeps, whatever the pairs say
+_HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+_MOST_EXCESS = 0.2  # the share of pairs that must be too near before no trust is left
+
+
+def _start_from_pairs(
+    X: _Array,
+    similar: _Array,
+    dissimilar: _Array,
+    scale: _Array,
+    weighs_columns: bool,
+    rank: int | None,
+    rng: np.random.Generator,
+) -> tuple[_Array, _Array | None, _Array]:
+    """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
+
+    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
+    """
+    rows = _centred(_at_most(X, _SCALE_ROWS, rng)) / scale
+    lengths = _squared_norms(rows)
+    typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
+    rows /= typical
+    strangers = np.sqrt(2) * _less_its_mean(rows[_are_tame(rows)])  # differ as random rows do
+    similar, P = _tame_differences(X, similar, scale * typical, rng)
+
+    if weighs_columns and P.any():
+        _, Q = _tame_differences(X, dissimilar, scale * typical, rng)
+        weights = _column_weights(P, Q if len(Q) else strangers)
+        scale = scale / weights
+        P *= weights
+        strangers *= weights
+
+    U = None
+    if rank is not None:
+        U = _truncated_svd(strangers, rank, _less_its_mean, _LEADING_PASSES, rng)
+        P = P @ U
+        strangers = strangers @ U
+
+    # A pair follows from the ones before it, in part, unless it brings a new row.
+    _, first_entries = np.unique(similar, return_index=True)
+    independent = np.unique(first_entries // 2)
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
+    return scale, U, _power(_contrast(P, independent, strangers), power)
+
+
+def _differences(X: _Array, pairs: _Array) -> _Array:
+    return _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
+
+
+def _tame_differences(
+    X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
+) -> tuple[_Array, _Array]:
+    """Return some of the pairs that are tame, in random order, and their rescaled differences."""
+    pairs = rng.permutation(_at_most(pairs, _SCALE_ROWS, rng))
+    Z = _differences(X, pairs) / scale
+    is_tame = _are_tame(Z)
+    return pairs[is_tame], Z[is_tame]
+
+
+def _are_tame(Z: _Array) -> _Array:
+    """Tell which rows are not far longer than 1, as a code such as -9999 makes them."""
+    return _squared_norms(Z) <= _WILD**2
+
+
+def _column_weights(P: _Array, Q: _Array) -> _Array:
+    """Weigh each column by how much more the differences Q spread in it than the differences P."""
+    least = _LEAST_DIFFERENCE * (np.mean(P**2) + np.mean(Q**2)) / 2 + _NEGLIGIBLE
+    evidence = np.log((np.mean(Q**2, axis=0) + least) / (np.mean(P**2, axis=0) + least))
+    chance = _CHANCE * np.sqrt(2 / len(P) + 2 / len(Q))  # the root is its standard error
+    evidence -= evidence.clip(-chance, chance)
+    return np.exp(evidence / 2)
+
+
+def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
+    """Return a metric that stresses where strangers differ more than similar rows do.
+
+    With Sp the scatter of the similar differences P and S that of the strangers', it is
+    the positive part of ``Sp^-1 - S^-1``, divided by `_EUCLIDEAN_SHARE` and added to I. Sp is
+    shrunk toward its mean variance, as far as the `independent` rows of P ask.
+    """
+    identity = np.eye(P.shape[1])
+    if len(independent) < 2 or not P.any() or not strangers.any():
+        return identity
+    span = _leading_directions(strangers.T @ strangers, len(identity))  # where rows differ at all
+    P = P @ span
+    variances, axes = _scatter(P)
+    variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
+    whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
+    spread, directions = _scatter(strangers @ whitening)
+    L = whitening @ directions * np.sqrt(1 - 1 / spread.clip(1))
+    return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
+
+
+def _scatter(Z: _Array) -> tuple[_Array, _Array]:
+    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
+    return variances.clip(0) + _NEGLIGIBLE, axes
+
+
+def _best_shrinkage(P: _Array) -> float:
+    """Return the shrinkage under which each row is likeliest, for a Gaussian fitted to the others.
+
+    Leaving a row out changes the scatter by rank one, so one factoring serves them all.
+    """
+    m = len(P)
+    variances, axes = _scatter(P)
+    squares = (P @ axes) ** 2
+    costs = []  # twice the negative logarithm of the likelihood
+    for share in _SHRINKAGES:
+        row_weight = (1 - share) / (m - 1)
+        shrunk = row_weight * m * variances + share * variances.mean()
+        lengths = squares @ (1 / shrunk)
+        left = 1 - row_weight * lengths  # of the determinant, once the row is left out
+        costs.append(np.log(shrunk).sum() + np.mean(np.log(left) + lengths / left))
+    return _SHRINKAGES[np.argmin(costs)]
+
+
+def _trust_in_pairs(
+    X: _Array,
+    similar: _Array,
+    dissimilar: _Array,
+    scale: _Array,
+    R: _Array | None,
+    rng: np.random.Generator,
+) -> tuple[float, float]:
+    """Tell how far to trust the similar pairs and the dissimilar ones, each from 0 to 1.
+
+    Pairs that were mined for being hard teach the opposite of the metric that mined them. They
+    show under the starting metric, ``R R'`` on `X / scale`. Mined dissimilar pairs are nearer
+    than the similar ones. If the similar ones were mined too, then so are random pairs.
+    """
+    if not len(similar) or not len(dissimilar):
+        return 1.0, 1.0
+    similar = _at_most(similar, _SCALE_ROWS, rng)
+    dissimilar = _at_most(dissimilar, _SCALE_ROWS, rng)
+    shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
+    lengths = []
+    for pairs in (similar, dissimilar, shuffled):
+        Z = _differences(X, pairs) / scale
+        lengths.append(_squared_norms(Z if R is None else Z @ R))
+    P, Q, at_random = lengths
+
+    rows = len(np.union1d(similar, dissimilar))  # more pairs than this are no further evidence
+    chance = _CHANCE * np.sqrt(1 / min(len(P), rows) + 1 / min(len(Q), rows)) / 2
+    in_dissimilar = _trust(P, Q, chance)
+    return max(_trust(P, at_random, chance), in_dissimilar), in_dissimilar
+
+
+def _trust(P: _Array, Q: _Array, chance: float) -> float:
+    """Return 1, or less if a greater share of the distances Q than of P lies below some bound.
+
+    The largest such excess is Kolmogorov and Smirnov's. Only what is beyond `chance` counts.
+    """
+    share_of_Q = np.arange(1, len(Q) + 1) / len(Q)
+    share_of_P = np.searchsorted(np.sort(P), np.sort(Q), side="right") / len(P)
+    excess = np.max(share_of_Q - share_of_P) - chance
+    return float(np.clip(1 - excess / _MOST_EXCESS, 0, 1))
+
+
 # ---- Given pairs
 
 _GIVEN_GAMMA = 0.01  # gamma is this times the square of pairs / columns,
-_MOST_GIVEN_GAMMA = 100.0  # but no more than this
-_GIVEN_TARGETS = (0.4, 1.4)  # as shares of the pairs' mean distance
-_WILD_REACH = 1.0  # of a wild pair, in the columns' scales; or a code would rule the loss
-_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
+_MOST_GIVEN_GAMMA = 100.0  # but no more than this,
+_MINED_GAMMA = 0.5  # or than this if the dissimilar pairs look mined
+_GIVEN_TARGETS = (0.4, 1.4)  # as shares of each pair's own distance under M0
 _FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
 
 
-def _given_problem(
+def _fit_given(
     X: _Array,
     pairs: _Array,
     similar: _Array,
     b: _Array | None,
     init: Any,
     standardize: bool,
-    trust: float,
+    gamma: float | None,
     plan: _Plan,
-) -> tuple[_Frame, _Problem]:
-    """Pose the problem for a caller's pairs, forming their differences a piece at a time."""
-    usual_scale = _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X)
-    scale = usual_scale
-    is_ours_to_scale = standardize and init is None
-    if is_ours_to_scale:
-        scale = _scale_by_pairs(X, pairs, similar, usual_scale, trust, plan.rng)
-    frame = _frame(scale, init, standardize).within_span(X, plan.rank)
-    bounding_scale = usual_scale if b is None else None  # a caller's targets are meant
-    pieces = _pieces(len(pairs), _Z_PIECE // X.shape[1])
+) -> _Array:
+    """Take as M0 what the pairs say in closed form, and solve from there."""
+    n, d = X.shape
+    frame = _frame(_starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X), init, standardize)
+    kinds = pairs[similar], pairs[~similar]
+    trust, in_dissimilar = _trust_in_pairs(X, *kinds, frame.scale, frame.basis, plan.rng)
+    if gamma is None:
+        # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
+        squared_pairs = 4 * (len(kinds[0]) + 1) * (len(kinds[1]) + 1)
+        most_gamma = _MOST_GIVEN_GAMMA if in_dissimilar == 1 else _MINED_GAMMA
+        gamma = trust * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
+    else:
+        trust *= min(gamma, 1)  # as gamma vanishes, so must learning
 
-    total = 0.0
+    if init is None:
+        most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets are meant
+        rank = most if d > min(n, most) else None
+        scale, U, F = _start_from_pairs(X, *kinds, frame.scale, standardize, rank, plan.rng)
+        scale = frame.scale * (scale / frame.scale) ** trust
+        frame = _narrowed_frame(scale, U, _power(F, trust / 2), has_outside=plan.rank is None)
+
+    pieces = _pieces(len(pairs), _Z_PIECE // d)
+    lengths = np.empty(len(pairs))
     for piece in pieces:
-        total += np.sum(frame.coordinates(_differences(X, pairs[piece], bounding_scale)) ** 2)
-    mean_distance = total / len(pairs) or 1.0
-    if b is None:
-        b = mean_distance * np.where(similar, *_GIVEN_TARGETS)
-    elif is_ours_to_scale and b.any():  # bring M0 to the size of the targets
-        frame = frame._replace(scale=frame.scale * np.sqrt(mean_distance / b.mean()))
-        mean_distance = b.mean()
+        lengths[piece] = _squared_norms(frame.coordinates(_differences(X, pairs[piece])))
+    if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
+        units = np.where(lengths > 0, lengths, 1.0)
+        b = units * np.where(similar, *_GIVEN_TARGETS)
+        units *= np.mean(b / units)
+    else:
+        if init is None and standardize and b.any() and lengths.any():  # bring M0 to their size
+            frame = frame._replace(scale=frame.scale * np.sqrt(lengths.mean() / b.mean()))
+            lengths *= b.mean() / lengths.mean()
+        units = np.full(len(b), b.mean() or lengths.mean() or 1.0)  # which frees gamma of units
 
-    unit = b.mean() or mean_distance  # of distance, which frees gamma of units
-    dtype = np.float32 if mean_distance < _FLOAT32_RANGE * unit else np.float64
+    dtype = np.float32 if np.mean(lengths / units) < _FLOAT32_RANGE else np.float64
     parts = []
     for piece in pieces:
-        Z = frame.coordinates(_differences(X, pairs[piece], bounding_scale))
-        parts.append((Z / np.sqrt(unit)).astype(dtype))
-    return frame, _per_pair(np.concatenate(parts), similar, b / unit, plan, X.shape[1])
-
-
-def _scale_by_pairs(
-    X: _Array, pairs: _Array, similar: _Array, scale: _Array, trust: float, rng: np.random.Generator
-) -> _Array:
-    """Weigh each column by how much more the dissimilar pairs differ in it than the similar.
-
-    The regulariser holds w near 1, so the columns must start near their right scale. A kind of
-    which there are no pairs is taken to differ alike in all columns. `trust` is a power on the
-    weights.
-    """
-    squares_by_kind = []
-    for is_of_kind in (similar, ~similar):
-        some = _at_most(pairs[is_of_kind], _SCALE_ROWS, rng)
-        squares_by_kind.append((_differences(X, some, scale) / scale) ** 2)
-    overall = np.vstack(squares_by_kind).mean() or 1.0
-
-    means = []
-    variance = 0.0  # of the logarithm of their ratio, in a column that means nothing
-    for squares in squares_by_kind:
-        mean = squares.mean(axis=0) if len(squares) else overall
-        means.append(mean + _LEAST_DIFFERENCE * overall)
-        if len(squares):
-            variance += 2 / len(squares)
-
-    similar_mean, dissimilar_mean = means
-    evidence = np.log(dissimilar_mean / similar_mean)
-    chance = _CHANCE * np.sqrt(variance)
-    evidence -= evidence.clip(-chance, chance)
-    return scale / np.exp(evidence / 2 * trust)
-
-
-def _differences(X: _Array, pairs: _Array, scale: _Array | None) -> _Array:
-    """Return the pairs' differences. One that is wild for the scale, if any, is shortened."""
-    Z = _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
-    if scale is None:
-        return Z
-    reach = np.abs(Z / scale).max(axis=1, keepdims=True)
-    return Z / np.where(reach > _WILD, reach / _WILD_REACH, 1)
+        Z = frame.coordinates(_differences(X, pairs[piece]))
+        parts.append((Z / np.sqrt(units[piece, None])).astype(dtype))
+    problem = _per_pair(np.concatenate(parts), similar, b / units, gamma, plan, d)
+    del parts  # as large as the problem
+    U, w = _start(problem, _lowered_rank(plan, problem.Z))
+    return _minimize(problem, U, w, frame)
 
 
 # ======== 4. Plumbing ======================================================================
@@ -1333,7 +1515,7 @@ class _Frame(NamedTuple):
 
     scale: _Array
     basis: _Array | None = None
-    has_outside: bool = False  # the basis's last column stands for all directions outside it
+    span: _Array | None = None  # orthonormal; the basis's last column stands for all outside it
 
     def coordinates(self, X: _Array) -> _Array:
         rescaled = X / self.scale
@@ -1343,20 +1525,32 @@ class _Frame(NamedTuple):
         """With fewer rows than columns, narrow the frame to the rows' span."""
         if len(X) >= X.shape[1] or self.basis is not None:
             return self
-        # A repeated row adds a last direction, in which no two rows differ.
-        rescaled = _standardized(np.vstack([X, X[:1]]), self.scale)
-        basis, _ = np.linalg.qr((rescaled[1:] - rescaled[0]).T)
-        return _Frame(self.scale, basis, has_outside=rank is None)
+        rescaled = _standardized(X, self.scale)
+        span, _ = np.linalg.qr((rescaled[1:] - rescaled[0]).T)
+        return _narrowed_frame(self.scale, span, np.eye(span.shape[1]), has_outside=rank is None)
 
     def metric(self, U: _Array, w: _Array) -> _Array:
         """Express U diag(w) U' in the caller's units."""
         directions = U if self.basis is None else self.basis @ U
         L = (directions * np.sqrt(w)).T
         M = L.T @ L
-        if self.basis is not None and self.has_outside:
+        if self.span is not None:
             outside_weight = U[-1] ** 2 @ w
-            M += outside_weight * (np.eye(len(M)) - self.basis @ self.basis.T)
+            M += outside_weight * (np.eye(len(M)) - self.span @ self.span.T)
         return M / np.outer(self.scale, self.scale)
+
+
+def _narrowed_frame(scale: _Array, span: _Array | None, R: _Array, has_outside: bool) -> _Frame:
+    """Return the frame of the metric ``R R'``, on all columns or along the directions of a span.
+
+    One more coordinate, in which no rows differ, gets the weight that the regulariser gives to
+    such a direction. All directions outside the span take that weight.
+    """
+    if span is None:
+        return _Frame(scale, R)
+    if not has_outside:
+        return _Frame(scale, span @ R)
+    return _Frame(scale, np.column_stack([span @ R, np.zeros(len(span))]), span)
 
 
 def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
@@ -1369,9 +1563,9 @@ def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
     return _Frame(scale, components(C).T)
 
 
-def _per_pair(Z: _Array, similar: _Array, b: _Array, plan: _Plan, d: int) -> _Problem:
+def _per_pair(Z: _Array, similar: _Array, b: _Array, gamma: float, plan: _Plan, d: int) -> _Problem:
     """Pose a problem whose gamma does not depend on its size: weigh the loss by d / pairs."""
-    return _Problem(Z, np.where(similar, 1.0, -1.0), b, plan.given_gamma * d / len(Z), plan)
+    return _Problem(Z, np.where(similar, 1.0, -1.0), b, gamma * d / len(Z), plan)
 
 
 def _lowered_rank(plan: _Plan, Z: _Array) -> int:
@@ -2350,7 +2544,9 @@ class _Plan:
         callback: _Callback,
     ) -> None:
         self.method = method
-        self.given_gamma = _check_number(gamma, "gamma", 0)  # which `_per_pair` rescales
+        self.given_gamma = (
+            1.0 if gamma is None else _check_number(gamma, "gamma", 0)
+        )  # which `_per_pair` rescales
         self.rank = None if rank is None else _check_count(rank, "rank")
         self.max_iter = _check_count(max_iter, "max_iter")
         self.tol = _check_optional(tol, "tol")  # None fixes the number of rounds: `_has_stalled`

@@ -4,6 +4,7 @@ import inspect
 import re
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 
 import numpy as np
 import pytest
@@ -218,10 +219,10 @@ def test_fewer_constraints_than_columns(rng):
     assert np.linalg.matrix_rank(M) == 20
     works(lambda X, y: ldmlt.fit_triplets(X, [[3, 3, 3]]), X, y)
     for labels, sign in (([1, 1], -1), ([0, 0], 1)):
-        M = works(lambda X, y, s=labels: smml.fit_pairs(X, [[0, 1], [2, 3]], s), X, y)
+        M = smml.fit_pairs(X, [[0, 1], [2, 3]], labels, init=np.eye(20))
         Z = X[[0, 2]] - X[[1, 3]]
-        start = smml.fit_pairs(X, [[0, 1], [2, 3]], labels, gamma=1e-12)
-        assert sign * np.sum(Z @ (M - start) * Z) > 0
+        works(lambda X, y, s=labels: smml.fit_pairs(X, [[0, 1], [2, 3]], s), X, y)
+        assert sign * np.sum(Z @ (M - np.eye(20)) * Z) > 0
 
 
 def test_rank_is_lowered_to_what_the_data_have():
@@ -477,6 +478,8 @@ def test_the_seed_alone_decides(fit):
 @every_setting
 def test_verbose_and_callback(fit, capsys):
     X, y = hidden_classes()
+    if fit is from_triplets:
+        fit = partial(fit, max_iter=3)
     seen = []
     M = fit(X, y, callback=seen.append)
     assert capsys.readouterr() == ("", "")

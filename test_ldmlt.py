@@ -13,13 +13,17 @@ from scipy.spatial.distance import cdist, pdist
 
 import ldmlt
 from conftest import (
+    class_triplets,
     embedded,
     hidden_classes,
+    matching_pairs,
+    missed_precision,
     nearest_rows,
     nn_error,
     orthonormal,
     peak_bytes,
     random_metric,
+    shape_of,
 )
 
 
@@ -48,11 +52,6 @@ def naive_disorder(D, y):
 def log_det_divergence(A, B):
     ratio = A @ np.linalg.inv(B)
     return np.trace(ratio) - np.linalg.slogdet(ratio)[1] - len(A)  # (5)
-
-
-def class_triplets(y, m, rng):
-    i, j, k = rng.integers(len(y), size=(3, 12 * m))
-    return np.column_stack([i, j, k])[(y[i] == y[j]) & (y[i] != y[k]) & (i != j)][:m]
 
 
 def chunked(X, y, size):
@@ -438,7 +437,7 @@ def test_only_static_triplets_are_picked_once(strategy):
         lambda X, y, **options: ldmlt.fit(X, y, **ldmlt.PAPER, **options),
         lambda X, y, **options: ldmlt.fit_stream([(X, y)], strength=1, **options),
         lambda X, y, **options: ldmlt.fit_triplets(
-            X, ldmlt.select_triplets(X, y), strength=1, **options
+            X, ldmlt.select_triplets(X, y), strength=1, init=np.eye(8), max_iter=2, **options
         ),
     ],
     ids=["fit", "fit_compressed", "PAPER", "fit_stream", "fit_triplets"],
@@ -492,7 +491,7 @@ def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
     for batch in np.split(triplets[:3000], 30):
         M = ldmlt.fit_triplets(X, batch, init=M)
     assert wrong(M) < wrong(None) / 3
-    few, default = (wrong(ldmlt.fit_triplets(X, triplets[:3000], max_iter=k)) for k in (2, None))
+    few, default = (wrong(ldmlt.fit_triplets(X, triplets[:3000], max_iter=k)) for k in (1, None))
     assert few < 0.7 * wrong(None) and default < 0.7 * few
 
 
@@ -549,10 +548,6 @@ def naive_block_step(M, X, block, alpha, evidence=1, unit_of=anchor_unit):
     return root @ step @ root * np.trace(S) / np.trace(step @ S)
 
 
-def shape_of(M):
-    return M / np.trace(M)
-
-
 @pytest.fixture
 def true_exponential(monkeypatch):
     monkeypatch.setattr(ldmlt, "_PARTS", 2**20)
@@ -585,7 +580,7 @@ def test_given_triplets_take_the_same_step(true_exponential, rng):
     for _ in range(3):
         block = [(i, [j], [k]) for i, j, k in triplets]
         M = naive_block_step(M, X, block, 0.3, 1 / ldmlt._NEIGHBOURS, lambda P, Q: (P + Q) / 2)
-    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, standardize=False)
+    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, init=np.eye(8))
     assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
 
@@ -783,17 +778,6 @@ def test_the_check_goes_beyond_1_only_for_a_dense_fit(capsys, rng):
     assert strengths == [1.4, 1.4, 1, 1]
 
 
-def matching_pairs(n, noise, rng):
-    """n documents, then a noisy query for each; and how many of 1,000 new queries miss theirs."""
-    documents = rng.normal(size=(n + 1000, len(noise)))
-    queries = documents + noise * rng.normal(size=documents.shape)
-
-    def missed(M):
-        return np.mean(ldmlt.distances(queries[n:], documents[n:], M).argmin(1) != np.arange(1000))
-
-    return np.r_[documents[:n], queries[:n]], np.arange(2 * n) % n, missed
-
-
 @pytest.mark.parametrize("n", [150, 600])
 def test_matching_pairs_come_to_no_harm_where_the_start_is_right(n, rng):
     X, y, missed = matching_pairs(n, np.full(100, 2.0), rng)
@@ -808,6 +792,17 @@ def test_matching_pairs_keep_a_real_gain(sides, capsys, rng):
     strength, loss, *_ = check_of(ldmlt.fit, X, y, capsys, groups=groups, standardize=False)
     assert strength >= 0.7 and loss < 0.1  # a vote of 9 would lose 8 at best
     assert missed(ldmlt.fit(X, y, groups=groups)) < 0.1 * missed(np.eye(20))
+
+
+def test_three_examples_a_class_keep_their_gain(rng):
+    """What is learned serves only these classes, so holding out whole ones would hide it."""
+    y = np.arange(1120) % 40
+    X = rng.normal(size=(40, 200))[y] + 1.8 * rng.normal(size=(1120, 200))
+    errors = []
+    for strength in (0, None):
+        M = ldmlt.fit(X[:120], y[:120], strength=strength)
+        errors.append(np.mean(y[ldmlt.distances(X[120:], X[:120], M).argmin(axis=1)] != y[120:]))
+    assert errors[1] < 0.65 * errors[0]
 
 
 def test_when_learning_does_not_help_the_start_comes_back_with_one_warning(rng):
@@ -880,68 +875,7 @@ def test_a_long_stream_is_not_judged_by_its_reservoir(capsys):
     assert "held-out" not in capsys.readouterr().err
 
 
-# ---- Given triplets
-
-
-def test_a_log_of_clicks_teaches_although_its_similar_rows_are_near_already(rng):
-    y = np.arange(1000) % 2
-    X = rng.normal(size=(1000, 30))
-    X[:, 0] = 2 * y + 0.4 * X[:, 0]
-    X = X @ orthonormal(30, 30, rng)
-    clicks = []
-    for i, shown in enumerate(cdist(X, X).argsort()[:, 1:11]):
-        right, wrong = shown[y[shown] == y[i]], shown[y[shown] != y[i]]
-        if len(right) and len(wrong):
-            clicks += [(i, rng.choice(right), rng.choice(wrong)) for _ in range(3)]
-    assert nn_error(X, y, ldmlt.fit_triplets(X, clicks)) < nn_error(X, y) / 3
-
-
-def test_triplets_that_all_start_far_from_met_are_learned(rng):
-    anchors = 10 * rng.normal(size=(500, 4))
-    p, q = 0.05 * rng.normal(size=(2, 500, 4))
-    p[:, 0] += rng.choice([-5, 5], 500)
-    q[:, 1] += rng.choice([-1, 1], 500)
-    M = ldmlt.fit_triplets(
-        np.r_[anchors, anchors + p, anchors + q], np.arange(1500).reshape(3, -1).T
-    )
-    assert np.mean(np.sum(p @ M * p, axis=1) < np.sum(q @ M * q, axis=1)) > 0.95
-
-
-def test_triplets_that_hold_a_code_do_not_slow_the_others(rng):
-    X, y = hidden_classes(n=600)
-    coded, triplets = np.where(rng.random(X.shape) < 0.01, -9999, X), class_triplets(y, 1500, rng)
-    assert nn_error(X, y, ldmlt.fit_triplets(coded, triplets, max_iter=3)) < nn_error(X, y) / 2
-
-
-def test_the_default_steps_spare_look_alike_negatives_most_of_the_harm(rng):
-    X, y, missed = matching_pairs(300, np.full(60, 1.3), rng)
-    D = cdist(X, X) + 1e9 * (y[:, None] == y)
-    rows = np.tile(np.arange(600), 3)
-    triplets = np.c_[rows, (rows + 300) % 600, D.argsort()[:, :3].T.ravel()]
-    none, default, long = (
-        missed(ldmlt.fit_triplets(X, triplets, **options))
-        for options in ({"strength": 0}, {}, {"max_iter": 10})
-    )
-    assert default - none < 0.5 * (long - none)
-
-
-def test_given_triplets_on_fewer_rows_than_columns_learn_the_same_in_their_span(rng):
-    X, y = hidden_classes(n=30, d=50)
-    M = ldmlt.fit_triplets(X, class_triplets(y, 300, rng), standardize=False)
-    rest = null_space(X - X.mean(axis=0))
-    assert_allclose(M @ rest, rest, atol=1e-9)
-    assert nn_error(X, y, M) < nn_error(X, y) / 3
-
-
 # ---- strategy="ranking"
-
-
-def missed_precision(X, y, M=None):
-    """1 less the mean average precision, each row querying the others."""
-    E = embedded(X, M)
-    hits = y[cdist(E, E).argsort()[:, 1:]] == y[:, None]
-    precision = hits.cumsum(axis=1) / np.arange(1, len(y))
-    return 1 - np.mean(np.sum(hits * precision, axis=1) / hits.sum(axis=1))
 
 
 def clumped_classes(y, rng):

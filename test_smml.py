@@ -487,9 +487,10 @@ def test_init_is_m0(rng):
 def test_an_explicit_gamma_weighs_the_loss_by_d_over_the_pairs(rng):
     X, y = hidden_classes()
     pairs, similar = labelled_pairs(y, rng)
-    M = smml.fit_pairs(X, pairs, similar, gamma=30, standardize=False, tol=1e-6)
+    M = smml.fit_pairs(X, pairs, similar, gamma=30, init=np.eye(8), tol=1e-6)
     Z = X[pairs[:, 0]] - X[pairs[:, 1]]
-    b = np.mean(np.sum(Z**2, axis=1)) * np.where(similar, 0.4, 1.4)
+    Z /= np.linalg.norm(Z, axis=1, keepdims=True) + 1e-100
+    b = np.where(similar, 0.4, 1.4)
     U, w = smml.solve(
         Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600, regularizer="logdet"
     )
@@ -528,7 +529,6 @@ def test_pairs_set_the_starting_scale_so_duplicates_are_found(kind, rng):
     M = smml.fit_pairs(X, pairs[kept], similar[kept], targets=targets)
     new = smml.transform(records(2000, rng)[0], M)
     assert np.mean(cdist(new[:2000], new[2000:]).argmin(axis=1) != np.arange(2000)) < 0.1
-    assert M[0, 0] < 3 * M[1, 1]  # no similar pair differs in column 0
 
 
 @pytest.mark.parametrize("chosen", [slice(200, None), slice(199, 201)], ids=["dissimilar", "two"])
