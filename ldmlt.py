@@ -100,6 +100,7 @@ __all__ = [
 _Array = NDArray[Any]
 _Seed = int | np.random.Generator | None
 _Callback = Callable[["_Progress"], object] | None
+_Distances = Callable[[Any], tuple[_Array, _Array]]  # gives some rows' distances, and their noise
 
 #: ``fit(X, y, **PAPER)`` is the setting of section IV-A, except that it starts from z-scores
 #: (``standardize=False`` undoes that), takes rho's percentiles from at most 1,000 rows, and
@@ -157,7 +158,9 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**options)(function)
 
 
-# ======== 1. The friendly functions ========================================================
+# ======== 1. The public functions ==========================================================
+
+# ---- The friendly ones, whose defaults need no tuning
 
 
 def fit(
@@ -263,8 +266,9 @@ def fit_regression(
     Only the order of y counts, so skew and outliers do no harm, and equal values are
     never parted. The keywords are those of `fit`.
     """
+    _refuse_sparse(X)
     data = _check_table(X)
-    target = _check_array(_check_labels(y, len(data)), "y", 1)
+    target = _check_target(y, len(data))
     levels = _levels(target)
     plan = _Plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
     supervision = _Target(levels, _check_groups(groups, len(data), plan.strategy))
@@ -309,7 +313,7 @@ def fit_triplets(
     plan = _Plan("nearest", alpha, max_iter, None, 1, random_state, verbose, callback)
     _check_optional(strength, "strength")
     start = _dense_start(data, init, standardize, plan)
-    return _fit_given(data, given, start, strength, max_iter, plan)
+    return _fit_given(data, given, start, strength, plan)
 
 
 def fit_compressed(
@@ -468,38 +472,7 @@ def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
     return D
 
 
-def _fit_by_algorithm_3(
-    X: Any, supervision: _Supervision, start: _Start, strength: float | None, plan: _Plan
-) -> Any:
-    """Bring the rows into the form that `_algorithm_3` takes, and its F back into M."""
-    strength = 1 if strength is None else strength
-    U = start.U
-    if start.is_compressed and start.rank is not None:
-        sample = supervision.draw(_SVD_ROWS, plan.rng)
-        some = _rescaled(X[sample.rows], start.scale)
-        U = _truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, plan.rng)
-    origin = start.metric(U)
-    everything = supervision.draw(X.shape[0], plan.rng)
-    rescaled = _rescaled(X[everything.rows], start.scale)
-
-    F = origin.F  # which each cycle changes
-    for cycle, updates in enumerate(_algorithm_3(rescaled, everything.labels, U, F, plan), 1):
-        if plan.report.is_wanted:
-            result = start.result(_Learned(origin, origin._replace(R=_root(F))), strength)
-            if plan.report.stops(cycle, result, updates):
-                break
-    return start.result(_Learned(origin, origin._replace(R=_root(F))), strength)
-
-
-# ======== 2. The paper =====================================================================
-
-# ---- Algorithm 1 (sections III-B and III-C)
-
-_MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
-_MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it
-_CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
-_PIECE_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
-_TRIPLET_WORK = 256  # what a triplet costs besides, in such entries
+# ---- The literal ones: each checks its input, and calls part 2
 
 
 def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha: float) -> _Array:
@@ -516,11 +489,102 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
     return _pass_with_b(start, data, given, margins, _check_number(alpha, "alpha", 0, 1))
 
 
+def update_compressed(
+    F: ArrayLike, U: ArrayLike, X: Any, triplets: ArrayLike, *, rho: float, alpha: float
+) -> _Array:
+    """Make one pass of Algorithm 2 for ``M = I + U (F - I) U'``, and return the new F.
+
+    F must lie strictly between 0 and I. X may be sparse.
+    """
+    data = _check_wide_rows(X).astype(float, copy=False)
+    basis = _check_basis(U, "U", data.shape[1])
+    given = _check_indices(triplets, "triplets", 3, data.shape[0])
+    start = _check_between(F, "F", basis.shape[1])
+    margin = _check_number(rho, "rho")
+    return _algorithm_2(start, basis, data, given, margin, _check_number(alpha, "alpha", 0, 1))
+
+
+def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
+    """Find the leading right singular vectors of chunks of rows seen once (section III-D).
+
+    The chunks may be dense or sparse, and as small as one row. They are not centred.
+    Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
+    """
+    _check_count(rank, "rank")
+    batches = _batches(_check_chunks(chunks, allow_sparse=True, labelled=False))
+    return _incremental_svd((X for X, _ in batches), rank)
+
+
+def disorder(
+    X: ArrayLike, y: ArrayLike, M: ArrayLike | None = None, *, n_jobs: int | None = None
+) -> _Array:
+    """Count each row's disorder, Theta_i, under M or the Euclidean distance.
+
+    That is the number of pairs (j in the row's class, k outside it) with k strictly
+    nearer than j. Distances that agree to rounding are a tie, and a tie is no disorder.
+    Returns (n,) int64. The time is quadratic in n, and shared among every core unless
+    `n_jobs` says otherwise; the memory is linear.
+    """
+    order, labels, E = _sorted_rows(X, y, M)
+    threads = _check_jobs(-1 if n_jobs is None else n_jobs)
+    theta = _disorder(partial(_distances_from, E), labels, threads)
+    return theta[np.argsort(order)]
+
+
+def select_triplets(
+    X: ArrayLike,
+    y: ArrayLike,
+    M: ArrayLike | None = None,
+    *,
+    n_triplets: int | None = None,
+    strategy: str = "dynamic",
+    n_jobs: int | None = None,
+    random_state: _Seed = 0,
+) -> _Array:
+    """Build one cycle's triplets under M: (m, 3) rows of anchor, similar, dissimilar.
+
+    "dynamic" is section III-E. Row i anchors its share of the total disorder (an equal
+    share if there is none), with one of the farthest rows of its class and one of the
+    nearest outside it. "nearest" takes anchors evenly and the nearest of both kinds;
+    "random" takes any. `n_triplets` is 5n by default, and `n_jobs` is as in `disorder`.
+    """
+    _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
+    rng = _check_seed(random_state)
+    order, labels, E = _sorted_rows(X, y, M)
+    threads = _check_jobs(-1 if n_jobs is None else n_jobs)
+    N = _TRIPLETS_PER_ROW * len(E) if n_triplets is None else n_triplets
+    _check_count(N, "n_triplets")
+
+    D = partial(_distances_from, E)
+    if strategy == "dynamic":
+        triplets = _boundary_triplets(D, labels, _disorder(D, labels, threads), N, rng, threads)
+    elif strategy == "nearest":
+        similar, dissimilar = _choices(D, labels, _nearest_classmates, threads)
+        triplets = _draw_triplets(np.ones(len(E)), similar, dissimilar, N, rng)
+    else:
+        triplets = _random_triplets(labels, N, rng)
+    return order[triplets]
+
+
+# ======== 2. The paper =====================================================================
+
+# This part takes arrays and numbers. Of the rest of the file it needs only `_jit` and the small
+# helpers at the top of part 4.
+
+# ---- Algorithm 1 (sections III-B and III-C)
+
+_MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
+_MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it
+_CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
+_PIECE_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
+_TRIPLET_WORK = 256  # what a triplet costs besides, in such entries
+
+
 @_jit
 def _algorithm_1(
     M: _Array,
     B: _Array,
-    b_equals_m: bool,
+    b_is_m: bool,
     X: _Array,
     triplets: _Array,
     rho: _Array,
@@ -528,61 +592,40 @@ def _algorithm_1(
     guard: _Array,
 ) -> int:
     """Algorithm 1, in place, with ``B = (I - M)^-1 M``. Returns how many triplets were applied."""
-    d = len(M)
-    p = np.empty(d)
-    q = np.empty(d)
-    Mp = np.empty(d)
-    Mq = np.empty(d)
-    Bp = Mp if b_equals_m else np.empty(d)  # see departure 1
-    Bq = Mq if b_equals_m else np.empty(d)
-    M_step = np.empty((2, d))
-    B_step = M_step if b_equals_m else np.empty((2, d))
     applied = 0
-
     for t in range(len(triplets)):
-        # The paper's box.
         i, j, k = triplets[t]
-        for a in range(d):
-            p[a] = X[i, a] - X[j, a]
-            q[a] = X[i, a] - X[k, a]
-        pMp, qMq = _multiply(M, p, q, Mp, Mq)
-        if qMq - pMp < rho[t]:
-            if not b_equals_m:
-                _multiply(B, p, q, Bp, Bq)
+        p = _difference(X[i], X[j])
+        q = _difference(X[i], X[k])
+        Mp, Mq = _multiply(M, p, q)
+        if _dot(q, Mq) - _dot(p, Mp) < rho[t]:
+            Bp, Bq = (Mp, Mq) if b_is_m else _multiply(B, p, q)  # see departure 1
             eta = alpha / _dot(q, Bq)
-            _equation_7(eta, p, q, Mp, Mq, M_step)
-
-            # The upkeep. As B^-1 = M^-1 - I, equation (6) moves B as it does M, and so does (7).
-            if not b_equals_m:
-                _equation_7(eta, p, q, Bp, Bq, B_step)
-            if _is_safe(B, B_step, eta, p, q, guard):
-                _take_step(M, M_step)
-                if not b_equals_m:
-                    _take_step(B, B_step)
-                _update_guard(guard, eta, p, q)
+            if _upkeep(B, b_is_m, eta, p, q, Bp, Bq, guard):
+                u, v = _equation_7(eta, p, q, Mp, Mq)
+                _take_step(M, u, v)
                 applied += 1
     return applied
 
 
 @_jit
-def _equation_7(eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array, step: _Array) -> None:
-    """Fill `step` with u and v, such that ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
+def _equation_7(eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[_Array, _Array]:
+    """Return u and v, such that ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
     shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp)))
     uq = shrink * _dot(Mp, q)
     q_gamma_q = _dot(q, Mq) - uq * uq
     grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
-    u = step[0]
-    v = step[1]
+    u = np.empty(len(p))
+    v = np.empty(len(p))
     for a in range(len(p)):
         u[a] = shrink * Mp[a]
         v[a] = grow * (Mq[a] - uq * u[a])  # a multiple of gamma q
+    return u, v
 
 
 @_jit
-def _take_step(M: _Array, step: _Array) -> None:
+def _take_step(M: _Array, u: _Array, v: _Array) -> None:
     """Turn M into ``M - uu' + vv'``."""
-    u = step[0]
-    v = step[1]
     for a in range(len(M)):
         u_a = u[a]
         v_a = v[a]
@@ -591,8 +634,18 @@ def _take_step(M: _Array, step: _Array) -> None:
 
 
 @_jit
-def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[float, float]:
-    """Fill Mp and Mq, in one reading of M, and return p'Mp and q'Mq."""
+def _difference(first: _Array, second: _Array) -> _Array:
+    difference = np.empty(len(first))
+    for a in range(len(first)):
+        difference[a] = first[a] - second[a]
+    return difference
+
+
+@_jit
+def _multiply(M: _Array, p: _Array, q: _Array) -> tuple[_Array, _Array]:
+    """Return Mp and Mq, in one reading of M."""
+    Mp = np.empty(len(M))
+    Mq = np.empty(len(M))
     for a in range(len(M)):
         with_p = 0.0
         with_q = 0.0
@@ -601,19 +654,40 @@ def _multiply(M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[
             with_q += M[a, b] * q[b]
         Mp[a] = with_p
         Mq[a] = with_q
-    return _dot(p, Mp), _dot(q, Mq)
+    return Mp, Mq
 
 
 @_jit
-def _is_safe(B: _Array, step: _Array, eta: float, p: _Array, q: _Array, guard: _Array) -> bool:
+def _upkeep(
+    B: _Array, b_is_m: bool, eta: float, p: _Array, q: _Array, Bp: _Array, Bq: _Array, guard: _Array
+) -> bool:
+    """Bring B and the guard up to date, unless the step is unsafe; tell whether to take it.
+
+    As ``B^-1 = M^-1 - I``, equation (6) moves B as it does M, and so does equation (7).
+    """
+    u, v = _equation_7(eta, p, q, Bp, Bq)
+    if not _is_safe(B, u, v, eta, p, q, guard):
+        return False
+    if not b_is_m:
+        _take_step(B, u, v)
+    inverse = guard[0]
+    peak = guard[1]
+    for a in range(len(p)):
+        inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])  # the diagonal of equation (6)
+        peak[a] = max(inverse[a], peak[a])
+    return True
+
+
+@_jit
+def _is_safe(
+    B: _Array, u: _Array, v: _Array, eta: float, p: _Array, q: _Array, guard: _Array
+) -> bool:
     """Tell whether Theorem 1 would survive rounding if B took this step.
 
     The trace of B grows as M nears I. Rounding errors grow with the condition, here the sum of
     B_aa times the peak that M^-1_aa has had; `guard` holds that diagonal and its peak. A step
     that leaves either beyond its limit must lower it. A q of zero gives NaN, and is refused.
     """
-    u = step[0]
-    v = step[1]
     inverse = guard[0]
     peak = guard[1]
     trace = 0.0
@@ -632,27 +706,18 @@ def _is_safe(B: _Array, step: _Array, eta: float, p: _Array, q: _Array, guard: _
     return new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION)
 
 
-@_jit
-def _update_guard(guard: _Array, eta: float, p: _Array, q: _Array) -> None:
-    inverse = guard[0]
-    peak = guard[1]
-    for a in range(len(p)):
-        inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])  # the diagonal of equation (6)
-        peak[a] = max(inverse[a], peak[a])
-
-
 def _one_pass(
     M: _Array, B: _Array | None, X: _Array, triplets: _Array, rho: _Array, alpha: float
 ) -> int:
     """Call `_algorithm_1` on a piece of the triplets at a time. With no B, it equals M."""
-    b_equals_m = B is None
+    b_is_m = B is None
     B = M if B is None else B
     inverse = np.linalg.inv(M).diagonal()
     guard = np.array([inverse, inverse])
     applied = 0
     with np.errstate(all="ignore"):
         for piece in _pieces(len(triplets), _PIECE_WORK // (M.size + _TRIPLET_WORK)):
-            applied += _algorithm_1(M, B, b_equals_m, X, triplets[piece], rho[piece], alpha, guard)
+            applied += _algorithm_1(M, B, b_is_m, X, triplets[piece], rho[piece], alpha, guard)
     return applied
 
 
@@ -678,33 +743,25 @@ def _is_between(M: _Array, top: float) -> bool:
 # ---- Algorithm 2 (section III-D)
 
 _SPARE_DIRECTIONS = 10  # carried by both SVDs, so that a slow starter can join the leaders
-_SVD_ROWS = 4096  # that a fit takes its basis from
-_SVD_PASSES = 5  # of the randomised SVD over those rows
 _SVD_PIECE = 64  # the fewest rows of a large chunk that the incremental SVD takes at a time
 _LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
 
-def update_compressed(
-    F: ArrayLike, U: ArrayLike, X: Any, triplets: ArrayLike, *, rho: float, alpha: float
+def _algorithm_2(
+    F: _Array, U: _Array, X: Any, triplets: _Array, rho: float, alpha: float
 ) -> _Array:
-    """Make one pass of Algorithm 2 for ``M = I + U (F - I) U'``, and return the new F.
+    """Algorithm 2: return the new F of equation (8).
 
-    By Theorem 2, M and F are equally far from their last values. So equation (9) is
-    equation (7) on the coordinates ``X @ U``, with the part of the distances outside U
-    moved into each triplet's margin. F must lie strictly between 0 and I. X may be sparse.
+    By Theorem 2, M and F are equally far from their last values. So equation (9) is equation (7)
+    on the coordinates ``X @ U``, with the part of the distances outside U moved into the margin.
     """
-    data = _check_wide_rows(X).astype(float, copy=False)
-    basis = _check_basis(U, "U", data.shape[1])
-    given = _check_indices(triplets, "triplets", 3, data.shape[0])
-    rho_bar = np.full(len(given), _check_number(rho, "rho"))
-    start = _check_between(F, "F", basis.shape[1])
-
-    Z = data @ basis
-    entries_a_row = (data.size + Z.size) // len(Z)
-    for piece in _pieces(len(given), _PIECE_ENTRIES // entries_a_row):
-        rho_bar[piece] += _pp_less_qq(data, given[piece])
-        rho_bar[piece] -= _pp_less_qq(Z, given[piece])
-    return _pass_with_b(start, Z, given, rho_bar, _check_number(alpha, "alpha", 0, 1))  # (9)
+    Z = X @ U
+    rho_bar = np.full(len(triplets), rho)
+    entries_a_row = (X.size + Z.size) // len(Z)
+    for piece in _pieces(len(triplets), _PIECE_ENTRIES // entries_a_row):
+        rho_bar[piece] += _pp_less_qq(X, triplets[piece])
+        rho_bar[piece] -= _pp_less_qq(Z, triplets[piece])
+    return _pass_with_b(F, Z, triplets, rho_bar, alpha)  # equation (9)
 
 
 def _pp_less_qq(X: Any, triplets: _Array) -> _Array:
@@ -733,22 +790,12 @@ def _truncated_svd(
     return _leading_directions(sketch, rank)
 
 
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
-
-
-def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
-    """Find the leading right singular vectors of chunks of rows seen once (section III-D).
-
-    The chunks may be dense or sparse, and as small as one row. They are not centred.
-    Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
-    """
-    size = _check_count(rank, "rank") + _SPARE_DIRECTIONS
-    batches = _batches(_check_chunks(chunks, allow_sparse=True, labelled=False))
-    first_batch = next(batches)
-    d = first_batch[0].shape[1]
-    sketch = np.zeros((0, d))  # a few rows, whose sketch' sketch is close to X'X so far
-    for X, _ in chain([first_batch], batches):
+def _incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
+    """Return the leading right singular vectors of rows that are seen once, a chunk at a time."""
+    size = rank + _SPARE_DIRECTIONS
+    sketch = np.zeros((0, 0))  # a few rows, whose sketch' sketch is close to X'X so far
+    for X in chunks:
+        sketch = sketch.reshape(len(sketch), X.shape[1])  # the first chunk gives it its width
         for piece in _pieces(X.shape[0], max(size, _SVD_PIECE)):
             sketch = _absorb(sketch, X[piece], size)
     return _leading_directions(sketch, rank)
@@ -808,107 +855,145 @@ def _leading_directions(sketch: _Array, rank: int) -> _Array:
     return U * np.sign(U[largest, np.arange(U.shape[1])])
 
 
-# ---- Algorithm 3 (section III-E), with the settings of section IV-A
+# ---- Algorithm 3 (section III-E)
 #
-# This section borrows the following from part 4.
-#
-# `plan` holds the caller's keywords, and the random generator `rng`. `_coordinates(X, U)` is Z, and
-# `_root(F)` is R.
-#
-# `_space_under` makes a `space`. It stands for the paper's matrix of distances D, which may be
-# too large to hold. Its rows are sorted by their `labels`. Those that have a classmate are its
-# `anchors`, and anchor a's class is the rows from `bounds[a, 0]` up to `bounds[a, 1]`.
-# `space.map_pieces(f)` calls f on every piece of the anchors, and `anchor_distances(piece)` gives
-# their D. A distance may be off by the `noise` that comes with it, plus its share `rounding`.
-#
-# `_neighbours(space, k)` lists as `near` each anchor's k nearest similar and dissimilar rows.
-# `found` is False where it has fewer.
+# The rows are sorted by their labels y, as in figure 3. The paper's matrix of distances is too
+# large to hold, so here D is a function. `D(piece)` gives those of its rows, and for each the noise
+# below which a distance may be only rounding.
 
-_PAPER_CYCLES = 10
-_TRIPLETS_PER_ROW = 5  # N = 5n
-_MARGIN_PERCENTILES = (10, 90)  # of all distances; rho is their difference
 _SIMILAR_CHOICES = 5  # the paper leaves open among how many rows a triplet's are drawn
 _DISSIMILAR_CHOICES = 4
-_EXACT_IN_FLOAT32 = 2**16  # whole rows of a smaller squared norm have exact distances
+_NO_ROW = -1  # fills a row's choices if it has fewer
+_TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
+_LEAST_PIECE = 32  # rows of D; a product of fewer is slow
+_NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M has a root
+
+_Watch = Callable[[int, _Array, int], bool]  # is shown the cycle, M and the updates; True stops
 
 
-def _algorithm_3(X: Any, labels: _Array, U: _Array | None, F: _Array, plan: _Plan) -> Iterator[int]:
-    """Algorithm 3: pick triplets under the current metric, apply them, and again.
+def _algorithm_3(
+    X: Any,
+    y: _Array,
+    M: _Array,
+    U: _Array | None = None,
+    *,
+    N: int,
+    rho: float,
+    alpha: float,
+    max_iter: int,
+    tol: float | None,
+    rng: np.random.Generator,
+    n_jobs: int = 1,
+    watch: _Watch | None = None,
+) -> _Array:
+    """Algorithm 3: pick triplets under the current M, apply them, and again; return the last M.
 
-    X is sorted by class. With no U, F is the paper's M. It changes in place, and each cycle
-    yields how many triplets were applied.
+    With a basis U, M stands for Algorithm 2's F, and rho for its rho-bar.
     """
+    M = M.copy()
     Z = _coordinates(X, U)
-    N = _TRIPLETS_PER_ROW * len(Z)
-    alpha = plan.alpha or 2 / N
-    if U is None:
-        low, high = _distance_percentiles(Z @ _root(F), _MARGIN_PERCENTILES, plan.rng)
-        rho = high - low
-    else:
-        rho = 0.0  # the paper's experiments set rho-bar itself to zero
-
     taus = []
-    for cycle in range(1, plan.max_iter + 1):
-        if plan.strategy == "random":
-            triplets = _random_triplets(labels, N, plan.rng)
-        elif plan.strategy == "dynamic" or cycle == 1:
-            space = _space_under(F, U, X, labels, plan.n_jobs)
-            theta = _disorder(space)
-            triplets = _boundary_triplets(space, theta, N, plan.rng)
-        margins = np.full(len(triplets), rho)
-        yield _one_pass(F, None, Z, triplets, margins, alpha)  # Algorithm 1, or 2 if there is a U
-
-        if plan.tol is not None:
-            taus.append(_disorder(_space_under(F, U, X, labels, plan.n_jobs)).sum())
-            if _has_converged(taus, plan.tol, plan.max_iter):
-                break
+    for cycle in range(1, max_iter + 1):
+        D = _distance_matrix(X, M, U)
+        theta = _disorder(D, y, n_jobs)
+        taus.append(theta.sum())
+        if _has_converged(taus[1:], tol):
+            return M
+        triplets = _boundary_triplets(D, y, theta, N, rng, n_jobs)
+        updates = _one_pass(M, None, Z, triplets, np.full(N, rho), alpha)  # Algorithm 1, or 2
+        if watch and watch(cycle, M, updates):
+            return M
+    _warn_of_no_settling(max_iter, tol)
+    return M
 
 
-def _has_converged(taus: list[int], tol: float, max_iter: int) -> bool:
+def _has_converged(taus: list[int], tol: float | None) -> bool:
     """Tell whether the last cycle changed tau, the total disorder, by at most the share `tol`."""
-    if len(taus) > 1 and abs(taus[-1] - taus[-2]) <= tol * taus[-2]:
-        return True
-    if len(taus) == max_iter:
+    return tol is not None and len(taus) > 1 and abs(taus[-1] - taus[-2]) <= tol * taus[-2]
+
+
+def _warn_of_no_settling(max_iter: int, tol: float | None) -> None:
+    if tol is not None:
         message = f"the disorder has not settled in {max_iter} cycles"
         _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
-    return False
 
 
-def disorder(
-    X: ArrayLike, y: ArrayLike, M: ArrayLike | None = None, *, n_jobs: int | None = None
-) -> _Array:
-    """Count each row's disorder, Theta_i, under M or the Euclidean distance.
-
-    That is the number of pairs (j in the row's class, k outside it) with k strictly
-    nearer than j. Distances that agree to rounding are a tie, and a tie is no disorder.
-    Returns (n,) int64. The time is quadratic in n, and shared among every core unless
-    `n_jobs` says otherwise; the memory is linear.
-    """
-    rows, space = _sorted_space(X, y, M, n_jobs)
-    theta = np.zeros(len(rows), np.int64)  # a row with no classmate has no disorder
-    theta[rows[space.anchors]] = _disorder(space)
-    return theta
+def _distance_matrix(X: Any, M: _Array, U: _Array | None) -> _Distances:
+    """Return D under M or, if there is a U, under equation (8) with M for its F."""
+    Z = _coordinates(X, U)
+    E = Z @ _root(M)
+    if U is None:
+        return partial(_distances_from, E)
+    return partial(_compressed_distances_from, E, X, Z)
 
 
-def _disorder(space: _Space) -> _Array:
-    """Count Theta_i for each anchor."""
-    if not len(space.anchors):
-        return np.empty(0, np.int64)
-    return np.concatenate(space.map_pieces(_disorder_of_piece))
+def _coordinates(X: Any, U: _Array | None) -> _Array:
+    """Return Z: the coordinates along U, or all of them if there is no U."""
+    return X if U is None else _centred(X @ U)
 
 
-def _disorder_of_piece(space: _Space, piece: slice) -> _Array:
-    """Sort each anchor's distances to its own class and to the others, and compare the two."""
-    D, noise = space.anchor_distances(piece)
-    theta = np.empty(len(D), np.int64)
-    for a, (low, high) in enumerate(space.bounds[piece].tolist()):
-        P = np.sort(D[a, low:high])
-        P = P * (1 - space.rounding) - noise[a]  # so that a classmate wins a tie
-        Q = D[a]
-        Q[low:high] = np.inf
-        Q.sort()
-        theta[a] = _count_exchanges(P, Q)
-    return theta
+def _root(F: _Array) -> _Array:
+    """Return R with ``R @ R.T == F``."""
+    return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
+
+
+def _distances_from(E: _Array, piece: Any) -> tuple[_Array, _Array]:
+    return _pairwise(E[piece], E), _noise(E[piece])
+
+
+def _compressed_distances_from(E: _Array, X: Any, Z: _Array, piece: Any) -> tuple[_Array, _Array]:
+    """Add to the distances inside U, which are those of E, the Euclidean ones outside it."""
+    inside, noise = _distances_from(E, piece)
+    return inside + _outside(X[piece], X, Z[piece], Z), noise + _outside_noise(X[piece], Z)
+
+
+def _outside(X: Any, Y: Any, X_inside: _Array, Y_inside: _Array) -> _Array:
+    """Return the part of the distances from X to Y that their coordinates along U leave out."""
+    D = _wide_pairwise(X, Y)
+    D -= _wide_pairwise(X_inside, Y_inside)
+    return D.clip(0, out=D)
+
+
+def _outside_noise(X: Any, Z: _Array) -> _Array:
+    """Do as `_noise` for the part outside U."""
+    columns = np.diff(X.indptr) if sparse.issparse(X) else X.shape[1]
+    share = (_LEAST_ERROR[Z.dtype.itemsize] + columns + Z.shape[1]) * np.finfo(float).eps
+    return share * (X * X).sum(axis=1)
+
+
+def _wide_pairwise(X: Any, Y: Any) -> _Array:
+    """Do as `_pairwise` without copying the rows, which may be sparse."""
+    D = X @ Y.T
+    D = -2 * (D.toarray() if sparse.issparse(D) else D)
+    D += (X * X).sum(axis=1)[:, None]
+    D += (Y * Y).sum(axis=1)
+    return D
+
+
+def _for_each_row(function: Callable[..., Any], D: _Distances, y: _Array, n_jobs: int) -> _Array:
+    """Call ``function(i, distances, noise, own)`` for each row i; `own` slices its class."""
+    rows = range(len(y))
+    classes = [slice(low, high) for low, high in _bounds(y, y).tolist()]
+
+    def for_piece(piece: slice) -> list[Any]:
+        return list(map(function, rows[piece], *D(piece), classes[piece]))
+
+    pieces = _pieces(len(y), max(_PIECE_ENTRIES // len(y), _LEAST_PIECE))
+    return np.concatenate(_map(for_piece, pieces, n_jobs))
+
+
+def _disorder(D: _Distances, y: _Array, n_jobs: int = 1) -> _Array:
+    """Return Theta_i for each row."""
+    return _for_each_row(_disorder_of_row, D, y, n_jobs)
+
+
+def _disorder_of_row(i: int, distances: _Array, noise: float, own: slice) -> int:
+    """Sort a row's distances to its own class and to the others, and compare the two."""
+    P = np.sort(distances[own]) * (1 - _TIE) - noise  # so that a classmate wins a tie
+    Q = distances
+    Q[own] = np.inf
+    Q.sort()
+    return _count_exchanges(P[1:], Q)  # the first of P is the row itself
 
 
 @_jit
@@ -926,82 +1011,66 @@ def _count_exchanges(P: _Array, Q: _Array) -> int:
     return exchanges
 
 
-def select_triplets(
-    X: ArrayLike,
-    y: ArrayLike,
-    M: ArrayLike | None = None,
-    *,
-    n_triplets: int | None = None,
-    strategy: str = "dynamic",
-    n_jobs: int | None = None,
-    random_state: _Seed = 0,
+def _boundary_triplets(
+    D: _Distances, y: _Array, theta: _Array, N: int, rng: np.random.Generator, n_jobs: int = 1
 ) -> _Array:
-    """Build one cycle's triplets under M: (m, 3) rows of anchor, similar, dissimilar.
-
-    "dynamic" is section III-E. Row i anchors its share of the total disorder (an equal
-    share if there is none), with one of the farthest rows of its class and one of the
-    nearest outside it. "nearest" takes anchors evenly and the nearest of both kinds;
-    "random" takes any. `n_triplets` is 5n by default, and `n_jobs` is as in `disorder`.
-    """
-    _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
-    rng = _check_seed(random_state)
-    rows, space = _sorted_space(X, y, M, n_jobs)
-    N = _TRIPLETS_PER_ROW * len(rows) if n_triplets is None else n_triplets
-    _check_count(N, "n_triplets")
-
-    if strategy == "dynamic":
-        triplets = _boundary_triplets(space, _disorder(space), N, rng)
-    elif strategy == "nearest":
-        similar = _nearest_choices(space, _SIMILAR, _SIMILAR_CHOICES)
-        dissimilar = _nearest_choices(space, _DISSIMILAR, _DISSIMILAR_CHOICES)
-        equal_shares = np.ones(len(space.anchors))
-        triplets = _draw_triplets(space.anchors, equal_shares, similar, dissimilar, N, rng)
-    else:
-        triplets = _random_triplets(space.labels, N, rng)
-    return rows[triplets]
-
-
-class _Choices(NamedTuple):
-    """The rows of one kind that each anchor may make a triplet with."""
-
-    places: _Array  # (anchors, most); only the first `counts` of each line are filled
-    counts: _Array  # (anchors,)
-
-
-def _boundary_triplets(space: _Space, theta: _Array, N: int, rng: np.random.Generator) -> _Array:
     """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
-    classmates = space.bounds[:, 1] - space.bounds[:, 0] - 1
-    farthest = np.concatenate(space.map_pieces(_farthest_classmates))
-    similar = _Choices(farthest, np.minimum(classmates, _SIMILAR_CHOICES))
-    dissimilar = _nearest_choices(space, _DISSIMILAR, _DISSIMILAR_CHOICES)
-    return _draw_triplets(space.anchors, theta, similar, dissimilar, N, rng)
+    similar, dissimilar = _choices(D, y, _farthest_classmates, n_jobs)
+    return _draw_triplets(theta, similar, dissimilar, N, rng)
 
 
-def _farthest_classmates(space: _Space, piece: slice) -> _Array:
-    D, _ = space.anchor_distances(piece)
-    D[np.arange(len(D)), space.anchors[piece]] = -np.inf  # a row is not its own classmate
-    farthest = np.empty((len(D), _SIMILAR_CHOICES), np.int64)
-    for a, (low, high) in enumerate(space.bounds[piece].tolist()):
-        count = min(_SIMILAR_CHOICES, high - low - 1)
-        farthest[a, :count] = low + np.argpartition(D[a, low:high], -count)[-count:]
+def _choices(
+    D: _Distances, y: _Array, classmates_of: Callable[..., _Array], n_jobs: int
+) -> list[_Array]:
+    """Return the rows that each row may make a triplet with: similar ones, and dissimilar ones."""
+
+    def of_row(i: int, distances: _Array, noise: float, own: slice) -> _Array:
+        classmates = classmates_of(i, distances, noise, own)
+        distances[own] = np.inf
+        return np.concatenate([classmates, _least(distances, noise, _DISSIMILAR_CHOICES)])
+
+    return np.hsplit(_for_each_row(of_row, D, y, n_jobs), [_SIMILAR_CHOICES])
+
+
+def _farthest_classmates(i: int, distances: _Array, noise: float, own: slice) -> _Array:
+    distances[i] = -np.inf  # a row is not its own classmate
+    count = min(_SIMILAR_CHOICES, own.stop - own.start - 1)
+    farthest = np.full(_SIMILAR_CHOICES, _NO_ROW)
+    if count:
+        farthest[:count] = own.start + np.argpartition(distances[own], -count)[-count:]
     return farthest
 
 
-def _nearest_choices(space: _Space, kind: int, most: int) -> _Choices:
-    neighbours = _neighbours(space, most)
-    return _Choices(neighbours.near[:, kind], neighbours.found[:, kind].sum(axis=1))
+def _nearest_classmates(i: int, distances: _Array, noise: float, own: slice) -> _Array:
+    """This is not the paper's choice, but that of `select_triplets` with "nearest"."""
+    distances[i] = np.inf
+    nearest = _least(distances[own], noise, _SIMILAR_CHOICES)
+    return np.where(nearest == _NO_ROW, _NO_ROW, own.start + nearest)
+
+
+@_jit
+def _least(distances: _Array, noise: float, count: int) -> _Array:
+    """Return where the least distances lie, in order. Copies, up to `noise`, are left out."""
+    places = np.full(count, _NO_ROW)
+    least = np.full(count, np.inf)
+    for candidate in range(len(distances)):
+        if noise < distances[candidate] < least[count - 1]:
+            place = candidate
+            distance = distances[candidate]
+            for nth in range(count):  # each keeps the nearer, and hands on the other
+                if distance < least[nth]:
+                    least[nth], distance = distance, least[nth]
+                    places[nth], place = place, places[nth]
+    return places
 
 
 def _draw_triplets(
-    anchors: _Array,
-    shares: _Array,
-    similar: _Choices,
-    dissimilar: _Choices,
-    N: int,
-    rng: np.random.Generator,
+    shares: _Array, similar: _Array, dissimilar: _Array, N: int, rng: np.random.Generator
 ) -> _Array:
-    """Draw N triplets in random order. Each anchor gets its share, from its own choices."""
-    is_usable = (similar.counts > 0) & (dissimilar.counts > 0)
+    """Draw N triplets in random order. Each row anchors its share, from its own choices."""
+    similar_counts = np.sum(similar != _NO_ROW, axis=1)
+    dissimilar_counts = np.sum(dissimilar != _NO_ROW, axis=1)
+    is_usable = (similar_counts > 0) & (dissimilar_counts > 0)
     if not is_usable.any():
         return np.empty((0, 3), np.int64)
     shares = shares * is_usable
@@ -1009,29 +1078,65 @@ def _draw_triplets(
 
     # Equal strides through the shares give each anchor its due, to within one.
     strides = (rng.permutation(N) + rng.uniform(0.01, 0.99)) * (edges[-1] / N)
-    a = np.searchsorted(edges, strides)
+    i = np.searchsorted(edges, strides)
     chances = rng.random((N, 2))
-    j = similar.places[a, (chances[:, 0] * similar.counts[a]).astype(np.int64)]
-    k = dissimilar.places[a, (chances[:, 1] * dissimilar.counts[a]).astype(np.int64)]
-    return np.column_stack([anchors[a], j, k])
+    j = similar[i, (chances[:, 0] * similar_counts[i]).astype(np.int64)]
+    k = dissimilar[i, (chances[:, 1] * dissimilar_counts[i]).astype(np.int64)]
+    return np.column_stack([i, j, k])
 
 
-def _sorted_space(
-    X: ArrayLike, y: ArrayLike, M: ArrayLike | None, n_jobs: int | None
-) -> tuple[_Array, _Space]:
-    """Check a literal function's input; return its rows in order of class, and their space."""
-    data = _check_rows(X)
-    labels = _check_classes(y, len(data))
-    threads = _check_jobs(-1 if n_jobs is None else n_jobs)
-    rows = np.argsort(labels, kind="stable")
-    sample = _sample_of(rows, labels[rows], rows)
-    E = _centred(data[rows])
-    if M is not None:
-        C, norms = _check_metric(M, "M", E.shape[1])
-        return rows, _Space(E @ _factor(C, norms).T, sample, threads)
-    if _squared_norms(E).max() < _EXACT_IN_FLOAT32 and not (E % 1).any():
-        return rows, _Space(E.astype(np.float32), sample, threads, is_exact=True)  # sorts faster
-    return rows, _Space(E, sample, threads)
+# ---- The experiments (section IV-A)
+
+_PAPER_CYCLES = 10
+_TRIPLETS_PER_ROW = 5  # N = 5n
+_MARGIN_PERCENTILES = (10, 90)  # of all distances; rho is their difference
+
+
+def _settings(
+    X: Any, M: _Array, U: _Array | None, rng: np.random.Generator
+) -> tuple[int, float, float]:
+    """Return the experiments' N, rho and alpha. With a U they set rho-bar itself to zero."""
+    N = _TRIPLETS_PER_ROW * X.shape[0]
+    rho = 0.0
+    if U is None:
+        low, high = _distance_percentiles(X @ _root(M), _MARGIN_PERCENTILES, rng)
+        rho = high - low
+    return N, rho, 2 / N
+
+
+def _without_feedback(
+    X: Any,
+    y: _Array,
+    M: _Array,
+    U: _Array | None = None,
+    *,
+    is_random: bool,
+    N: int,
+    rho: float,
+    alpha: float,
+    max_iter: int,
+    tol: float | None,
+    rng: np.random.Generator,
+    n_jobs: int = 1,
+    watch: _Watch | None = None,
+) -> _Array:
+    """Do as `_algorithm_3` with the triplets that it is compared to: random, or picked once."""
+    M = M.copy()
+    Z = _coordinates(X, U)
+    taus = []
+    for cycle in range(1, max_iter + 1):
+        if is_random:
+            triplets = _random_triplets(y, N, rng)
+        elif cycle == 1:
+            D = _distance_matrix(X, M, U)
+            triplets = _boundary_triplets(D, y, _disorder(D, y, n_jobs), N, rng, n_jobs)
+        updates = _one_pass(M, None, Z, triplets, np.full(N, rho), alpha)
+        if tol is not None:
+            taus.append(_disorder(_distance_matrix(X, M, U), y, n_jobs).sum())
+        if (watch and watch(cycle, M, updates)) or _has_converged(taus, tol):
+            return M
+    _warn_of_no_settling(max_iter, tol)
+    return M
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -1045,15 +1150,30 @@ def _sorted_space(
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _BLOCK_STRATEGIES = ("nearest", "ranking")
-_CYCLES = 5
+_CYCLES = 4
+_CYCLES_AFTER_CHECK = 3  # on all rows, where the fit goes on from the check's
 _STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.5
-_MEMORY = 0.5  # beyond the usual cycles, each keeps this power of what the earlier ones learned
-_COLUMN_LIMIT = 0.6  # times alpha; see `_weigh_columns`
-_SAMPLE_ROWS = 1280  # of a large sample
+_ALPHA = 0.55
+_MEMORY = 0.4  # beyond the usual cycles, each keeps this power of what the earlier ones learned
+_COLUMN_RATE = 0.145  # times alpha; see `_weigh_columns`
+_SAMPLE_ROWS = 1152  # of a large sample
+_COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
 _SAMPLES_WORTH = 2  # where a cycle has several samples, they hold the rows of this many large ones
 _MOST_SAMPLES = 64  # of a cycle
 _RANKING_ROWS = 4  # of a small sample, for each class
+
+
+class _Run(NamedTuple):
+    """How far a fit has come. Its metrics all have the same U."""
+
+    origin: _Metric  # no learning
+    weighed: _Metric  # the origin with its columns weighed, where the cycles began
+    mean_inverse: _Array  # of the cycles' F
+    cycles: int = 0
+
+    def learned(self) -> _Learned:
+        """Return the mean of the cycles: the metric that is least far from them all by (5)."""
+        return _Learned(self.origin, self.weighed.with_inverse(self.mean_inverse))
 
 
 def _fit_by_blocks(
@@ -1061,82 +1181,85 @@ def _fit_by_blocks(
 ) -> Any:
     """The default fit: let held-out rows choose the strength, and then learn on all rows."""
     check_plan = plan.for_check()  # also if unused, so that a seed learns the same
+    runs: list[_Run] = []
     if strength is None:
-        strength = _checked_strength(X, supervision, start, check_plan)
-    learned = _learn(X, supervision, start, strength, plan)
-    return start.result(learned, strength)
+        strength, runs = _check(X, supervision, start, check_plan)
 
-
-def _learn(
-    X: Any, supervision: _Supervision, start: _Start, strength: float, plan: _Plan
-) -> _Learned:
-    """Algorithm 3, with fresh samples and block steps; return the mean of the cycles.
-
-    That is the metric that is least far from them all by (5): its inverse is the mean of
-    their inverses. `strength` enters only what a callback sees.
-    """
-    origin, weighed = _weigh_and_narrow(X, supervision, start, plan)
-    metric = weighed
-    sum_of_inverses = np.zeros_like(metric.R)
-    convergence = None if plan.tol is None else _Convergence(X, supervision, plan.tol, plan)
-
-    for cycle in range(1, plan.max_iter + 1):
-        if cycle > _CYCLES:  # so that more cycles average more samples, but move no farther
-            metric = _Learned(weighed, metric).raised(_MEMORY)
-        if plan.strategy == "ranking":
-            samples = _small_samples(supervision, plan.sample_rows, plan.rng)
-        else:
-            samples = _large_samples(supervision, plan.sample_rows, plan.rng)
-        block = _near_triplets(metric, X, samples, plan.n_jobs)
-        metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
-        sum_of_inverses += metric.inverse()
-
+    # Large data need only one fold, and a run without it has seen rows enough to go on from.
+    run = runs[0] if len(runs) == 1 else _weigh_and_narrow(X, supervision, start, plan)
+    cycles = plan.max_iter or (_CYCLES_AFTER_CHECK if run.cycles else _CYCLES)
+    tau_sample = None if plan.tol is None else supervision.draw(_SAMPLE_ROWS, plan.rng)
+    taus = []
+    each_cycle = _block_cycles(X, supervision, run, cycles, plan)
+    for cycle, (run, block) in enumerate(each_cycle, 1):
         if plan.report.is_wanted:
-            mean = metric.with_inverse(sum_of_inverses / cycle)
-            result = start.result(_Learned(origin, mean), strength)
+            result = start.result(run.learned(), strength)
             if plan.report.stops(cycle, result, _count_missed(block)):
                 break
-        if convergence and convergence.is_reached(metric.with_inverse(sum_of_inverses / cycle)):
+        if tau_sample is not None:
+            taus.append(_total_disorder(run.learned().metric, X, tau_sample, plan.n_jobs))
+        if _has_converged(taus, plan.tol):
             break
-    return _Learned(origin, metric.with_inverse(sum_of_inverses / cycle))
+    else:
+        _warn_of_no_settling(cycles, plan.tol)
+    return start.result(run.learned(), strength)
 
 
-def _block_steps(metric: _Metric, block: _Block, steps: int, alpha: float) -> _Metric:
-    for _ in range(steps):
-        metric, block = _step(metric, block, alpha)
-    return metric
+def _block_cycles(
+    X: Any, supervision: _Supervision, run: _Run, cycles: int, plan: _Plan
+) -> Iterator[tuple[_Run, _Block]]:
+    """Draw fresh samples, step on their near triplets, and again; yield each cycle's run."""
+    draw = _small_samples if plan.strategy == "ranking" else _large_samples
+    metric = run.learned().metric if run.cycles else run.weighed
+    sum_of_inverses = np.zeros_like(metric.R)
+    for cycle in range(1, cycles + 1):
+        if cycle > _CYCLES or cycle == 1 and run.cycles:  # average more, but move no farther
+            metric = _Learned(run.weighed, metric).raised(_MEMORY)
+        samples = draw(supervision, plan.sample_rows, plan.rng)
+        block = _near_triplets(metric, X, samples, plan.n_jobs)
+        *_, metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
+        sum_of_inverses += metric.inverse()
+        run = run._replace(mean_inverse=sum_of_inverses / cycle, cycles=run.cycles + 1)
+        yield run, block
 
 
-def _step(metric: _Metric, block: _Block, alpha: float) -> tuple[_Metric, _Block]:
-    """Step on all the triplets of the block; return the new metric, and the block under it."""
-    inside = _lengths(block.E, block.anchors, block.near)
-    weights = _weigh_triplets(inside + block.outside, block)
-    Sp, Sq = _scatters(block.E, block.anchors, block.near, weights)
-    T = _block_step(Sp, Sq, alpha)
-    if metric.U is not None:
-        T *= _inside_gain(weights, inside, block.outside, alpha)
-    return metric._replace(R=metric.R @ T), block._replace(E=block.E @ T.astype(block.E.dtype))
+def _block_steps(metric: _Metric, block: _Block, steps: int, alpha: float) -> Iterator[_Metric]:
+    """Take some steps, each on all the triplets of the block, and yield the metric after each."""
+    E = block.E
+    for number in range(steps):
+        inside = _lengths(E, block.anchors, block.near)
+        weights = _weigh_triplets(inside + block.outside, block)
+        Sp, Sq = _scatters(E, block.anchors, block.near, weights)
+        T = _block_step(Sp, Sq, alpha)
+        if metric.U is not None:
+            T *= _inside_gain(weights, inside, block.outside, alpha)
+        metric = metric._replace(R=metric.R @ T)
+        yield metric
+        if number + 1 < steps:
+            E = E @ T.astype(E.dtype)
 
 
-def _weigh_and_narrow(
-    X: Any, supervision: _Supervision, start: _Start, plan: _Plan
-) -> tuple[_Metric, _Metric]:
-    """Weigh the columns, and choose the directions U to learn in, as far as `start` asks.
-
-    Returns the starting metric before and after the weighing, both with that U.
-    """
+def _weigh_and_narrow(X: Any, supervision: _Supervision, start: _Start, plan: _Plan) -> _Run:
+    """Begin a run: weigh the columns, and choose the directions U, as far as `start` asks."""
     scale = start.scale
     if start.weighs_columns:
-        limit = _COLUMN_LIMIT * plan.block_alpha
-        for _ in range(_COLUMN_TESTS):  # at full size in the check too, or faint columns are missed
-            samples = _large_samples(supervision, _SAMPLE_ROWS, plan.rng)
-            scale = _weigh_columns(X, samples, scale, limit, plan.n_jobs)
+        rate = _COLUMN_RATE * plan.block_alpha
+        for _ in range(_COLUMN_TESTS):
+            samples = _large_samples(supervision, _COLUMN_ROWS, plan.rng)
+            scale = _weigh_columns(X, samples, scale, rate, plan.n_jobs)
 
     U = None
     if start.rank is not None:
-        U = _parting_basis(X, supervision.draw(_SVD_ROWS, plan.rng), scale, start.rank, plan.rng)
+        sample = supervision.draw(_SVD_ROWS, plan.rng)
+        U = _parting_basis(_rescaled(X[sample.rows], scale), sample.labels, start.rank, plan.rng)
     origin = start.metric(U)
-    return origin, origin._replace(scale=scale).rescaled_like(origin)
+    weighed = origin._replace(scale=scale).rescaled_like(origin)
+    return _Run(origin, weighed, weighed.inverse())
+
+
+def _total_disorder(metric: _Metric, X: Any, sample: _Sample, n_jobs: int) -> int:
+    D = _distance_matrix(_rescaled(X[sample.rows], metric.scale), metric.F, metric.U)
+    return _disorder(D, sample.labels, n_jobs).sum()
 
 
 def _large_samples(supervision: _Supervision, size: int, rng: np.random.Generator) -> list[_Sample]:
@@ -1165,21 +1288,6 @@ def _small_samples(supervision: _Supervision, size: int, rng: np.random.Generato
     return samples
 
 
-class _Convergence:
-    """Algorithm 3's stopping rule, on the total disorder of one sample."""
-
-    def __init__(self, X: Any, supervision: _Supervision, tol: float, plan: _Plan) -> None:
-        self.X = X
-        self.sample = supervision.draw(_SAMPLE_ROWS, plan.rng)
-        self.tol = tol
-        self.plan = plan
-        self.taus: list[int] = []
-
-    def is_reached(self, metric: _Metric) -> bool:
-        self.taus.append(_disorder(metric.space(self.X, self.sample, self.plan.n_jobs)).sum())
-        return _has_converged(self.taus, self.tol, self.plan.max_iter)
-
-
 # ---- The block step
 
 _MARGIN = 0.3  # rho, in the anchor's own unit of distance
@@ -1189,6 +1297,7 @@ _DOUBT = 0.003  # an anchor less likely than this to be classed right may have a
 _PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
+_GIVEN_WEIGHT = 1 / 9  # a given triplet is less evidence than an anchor with nine rows a kind
 _PARTS = 8  # small steps that stand for the exponential
 _OUTSIDE_RATE = 4.0  # how fast the part outside U changes its weight
 
@@ -1198,9 +1307,9 @@ class _Block(NamedTuple):
 
     E: _Array  # its rows, in coordinates where F is I
     anchors: _Array  # (a,) places in E
-    near: _Array  # (a, 2, k) places in E: k similar rows, and k dissimilar ones
-    found: _Array  # (a, 2, k) False where an anchor has fewer than k
-    outside: _Array  # (a, 2, k) the part of each distance that lies outside U
+    near: _Array  # (2, k, a) places in E: k similar rows, and k dissimilar ones
+    found: _Array  # (2, k, a) False where an anchor has fewer than k
+    outside: _Array  # (2, k, a) the part of each distance that lies outside U
     is_given: bool = False  # by the caller, and not found among neighbours
 
     def distances(self) -> _Array:
@@ -1213,7 +1322,8 @@ def _near_triplets(metric: _Metric, X: Any, samples: list[_Sample], n_jobs: int)
     blocks = []
     offset = 0  # of this sample's rows in the joined E
     for sample in samples:
-        E, neighbours = _search(metric.space(X, sample, n_jobs))
+        E, neighbours = _neighbours_under(metric, X, sample, n_jobs)
+        neighbours = neighbours.with_both_kinds()
         outside = np.zeros(neighbours.near.shape)
         if metric.U is not None:
             inside = _lengths(E, neighbours.anchors, neighbours.near)
@@ -1225,10 +1335,27 @@ def _near_triplets(metric: _Metric, X: Any, samples: list[_Sample], n_jobs: int)
     return _Block(
         np.concatenate([block.E for block in blocks]),
         np.concatenate([block.anchors for block in blocks]),
-        np.concatenate([block.near for block in blocks]),
-        np.concatenate([block.found for block in blocks]),
-        np.concatenate([block.outside for block in blocks]),
+        np.concatenate([block.near for block in blocks], axis=2),
+        np.concatenate([block.found for block in blocks], axis=2),
+        np.concatenate([block.outside for block in blocks], axis=2),
     )
+
+
+def _neighbours_under(
+    metric: _Metric, X: Any, sample: _Sample, n_jobs: int
+) -> tuple[_Array, _Neighbours]:
+    """Return a sample's E, and its anchors' neighbours. The part outside U counts too."""
+    rescaled = _rescaled(X[sample.rows], metric.scale)
+    Z = _coordinates(rescaled, metric.U)
+    E = Z @ metric.R
+    if metric.U is None:
+        return _search(E, sample, n_jobs)
+
+    def distances_to(anchors: _Array) -> tuple[_Array, _Array]:
+        D, noise = _compressed_distances_from(E, rescaled, Z, anchors)
+        return np.ascontiguousarray(D.T, np.float32), noise
+
+    return E, _neighbours(distances_to, sample, n_jobs)
 
 
 def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
@@ -1257,58 +1384,54 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
 def _weigh_triplets(D: _Array, block: _Block) -> _Array:
     """Return the size of the loss's slope in each of the distances D.
 
-    Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft: near rows vote for an
-    anchor's class or against it, and `right` is the share that votes for it. The loss is
-    ``-log(right + _DOUBT)``, so an anchor counts for nothing once its margin is met, and
-    for little if it is hopeless. A second term, ``-log(all_pro)`` with the fixed weight
-    ``_PULL * right``, goes on drawing similar rows in.
+    Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft. With P and Q an anchor's
+    distances to its similar and dissimilar rows, in its own unit, these vote on its class:
+
+        pro = exp(-P / _SOFTNESS)
+        contra = exp((_MARGIN - Q) / _SOFTNESS)
+        right = sum(pro) / (sum(pro) + sum(contra))
+        loss = -log(right + _DOUBT) - _PULL * right * log(sum(pro))
+
+    So an anchor counts for little once its margin is met, and for little if it is hopeless.
+    The second term goes on drawing similar rows in; its factor `right` is held fixed.
     """
     unit = _anchor_units(D, block)
-    P = D[:, _SIMILAR] / unit
-    Q = D[:, _DISSIMILAR] / unit
-    pro = np.exp(-P / _SOFTNESS) * block.found[:, _SIMILAR]
-    contra = np.exp((_MARGIN - Q) / _SOFTNESS) * block.found[:, _DISSIMILAR]
-    all_pro = _totals(pro) + _NEGLIGIBLE
-    all_contra = _totals(contra) + _NEGLIGIBLE
+    P, Q = D / unit
+    pro = np.exp(-P / _SOFTNESS) * block.found[_SIMILAR]
+    contra = np.exp((_MARGIN - Q) / _SOFTNESS) * block.found[_DISSIMILAR]
+    all_pro = pro.sum(axis=0) + _NEGLIGIBLE
+    all_contra = contra.sum(axis=0) + _NEGLIGIBLE
     right = all_pro / (all_pro + all_contra)
     slope = right * (1 - right) / (right + _DOUBT)
 
     weights = np.empty(D.shape)
-    weights[:, _SIMILAR] = (slope + _PULL * right) / unit * (pro / all_pro)
-    weights[:, _DISSIMILAR] = slope / unit * (contra / all_contra)
-    return weights * (D.shape[2] / _NEIGHBOURS)  # so a given triplet is a ninth of an anchor
+    weights[_SIMILAR] = pro / all_pro * ((slope + _PULL * right) / unit)
+    weights[_DISSIMILAR] = contra / all_contra * (slope / unit)
+    return weights * _GIVEN_WEIGHT if block.is_given else weights
 
 
 def _anchor_units(D: _Array, block: _Block) -> _Array:
-    """Return each anchor's unit of distance, as (a, 1).
+    """Return each anchor's unit of distance.
 
     It is the mean distance to the nearer kind of rows, so an anchor that lies far from its
     class looks hopeless. A caller's triplet is meant, however far from met it starts. Its
     unit lies between its two distances, which bounds how badly it can miss, unless they are
     wild, as a code such as -9999 makes them.
     """
-    means = _totals(D * block.found) / _totals(block.found)
-    mean_P = means[:, _SIMILAR]
-    mean_Q = means[:, _DISSIMILAR]
+    mean_P, mean_Q = D.sum(axis=1, where=block.found) / block.found.sum(axis=1)
     if block.is_given:
         between = (mean_P + mean_Q) / 2 + _NEGLIGIBLE
         return np.minimum(between, _WILD**2 * np.median(between))
     return np.clip(mean_P, _LEAST_UNIT * mean_Q, mean_Q) + _NEGLIGIBLE
 
 
-def _totals(values: _Array) -> _Array:
-    """Sum over each anchor's near rows, and keep that axis. A product is quickest for so few."""
-    count = values.shape[-1]
-    return (values.reshape(-1, count) @ np.ones(count)).reshape(*values.shape[:-1], 1)
-
-
 def _count_missed(block: _Block) -> int:
     """Count the triplets that miss their margin."""
     D = block.distances()
     rho = _MARGIN * _anchor_units(D, block)
-    P = np.where(block.found[:, _SIMILAR], D[:, _SIMILAR], -np.inf)
-    Q = np.where(block.found[:, _DISSIMILAR], D[:, _DISSIMILAR], np.inf)
-    return int(np.count_nonzero(Q[:, None, :] < (P + rho)[:, :, None]))
+    P = np.where(block.found[_SIMILAR], D[_SIMILAR], -np.inf)
+    Q = np.where(block.found[_DISSIMILAR], D[_DISSIMILAR], np.inf)
+    return int(np.count_nonzero(Q[:, None] < P + rho))
 
 
 def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float) -> float:
@@ -1319,31 +1442,13 @@ def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float)
     the less the two G can differ, so their difference is multiplied by those odds. The clip
     bounds the step.
     """
-    weighed = weights * np.array([inside, outside])  # (direction, anchor, kind, k)
-    Sp = weighed[:, :, _SIMILAR].sum(axis=(1, 2))
-    Sq = weighed[:, :, _DISSIMILAR].sum(axis=(1, 2))
+    weighed = weights * np.array([inside, outside])  # (direction, kind, k, anchor)
+    Sp, Sq = weighed.sum(axis=(2, 3)).T
     Sq_inside, Sq_outside = Sq
     Sp *= Sq.sum() / (Sp.sum() + _NEGLIGIBLE)
     G_inside, G_outside = (Sp - Sq) / ((Sp + Sq) / 2 + _FLOOR)
     odds = Sq_outside / (Sq_inside + _FLOOR)
     return np.exp(alpha * np.clip(_OUTSIDE_RATE * odds * (G_outside - G_inside), -1, 1))
-
-
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor to each of its near rows."""
-    D = np.empty(near.shape)
-    for a in range(len(anchors)):
-        i = anchors[a]
-        for kind in range(2):
-            for nth in range(near.shape[2]):
-                j = near[a, kind, nth]
-                total = E.dtype.type(0)
-                for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    total += difference * difference
-                D[a, kind, nth] = total
-    return D
 
 
 def _scatters(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
@@ -1358,9 +1463,9 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
     for a in range(len(anchors)):
         i = anchors[a]
         for kind in range(2):
-            for nth in range(near.shape[2]):
-                j = near[a, kind, nth]
-                weight = E.dtype.type(weights[a, kind, nth])
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
+                weight = E.dtype.type(weights[kind, nth, a])
                 for column in range(E.shape[1]):
                     difference = weight * (E[i, column] - E[j, column])
                     sums[kind, i, column] += difference
@@ -1378,9 +1483,9 @@ _LARGEST_CARD = 0.4  # if a group is more than this share of the rows, groups ar
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
 _ONE_FOLD_ROWS = 1024  # with more rows than this, one fold is enough, if it has the queries
 _TINY_CLASS = 2  # rows; where most classmates are in classes so small, whole ones are held out
-_CHECK_SAMPLE_ROWS = 640  # of a large sample in the check's own fits, which so cost half
-_ERRORS_FOR_LESS = 1  # standard errors by which a lower strength must beat the usual one
-_ERRORS_FOR_MORE = 2  # the same for a higher one
+_CHECK_SAMPLE_ROWS = 576  # of a large sample in the check's own fits, which so cost half
+_ERRORS_FOR_LESS = 1  # standard errors by which a safer strength must beat the usual one
+_ERRORS_FOR_MORE = 2  # the same for any other
 
 
 class _Fold(NamedTuple):
@@ -1391,10 +1496,12 @@ class _Fold(NamedTuple):
     candidates: _Array  # among these rows
 
 
-def _checked_strength(X: Any, supervision: _Supervision, start: _Start, plan: _Plan) -> float:
-    """Learn without each fold in turn, and see at which strength its rows find their like."""
+def _check(
+    X: Any, supervision: _Supervision, start: _Start, plan: _Plan
+) -> tuple[float, list[_Run]]:
+    """Make a run without each fold in turn; return the strength that serves them, and the runs."""
     classes = supervision.partitions(plan.rng)[0]
-    sample = classes.draw(_SAMPLE_ROWS, plan.rng)
+    sample = classes.draw(_COLUMN_ROWS, plan.rng)
     by_class = _are_mostly_tiny(classes.sizes)
     folds = _folds(classes, sample, by_class, plan.rng)
     if _count_queries(folds) < _LEAST_QUERIES:
@@ -1403,19 +1510,25 @@ def _checked_strength(X: Any, supervision: _Supervision, start: _Start, plan: _P
             part = min(part, len(sample.anchors) / _RESUMED_WEIGHT)
         if plan.verbose:
             print(f"{__name__} check: strength {part:.2g}, too few to hold out", file=sys.stderr)
-        return part
+        return part, []
 
     # A vote of several neighbours cannot tell where a row has only one or two classmates.
     loss = _missed_precision if by_class or plan.strategy == "ranking" else _lost_votes
     strengths = [strength for strength in _STRENGTHS if strength <= start.most_strength]
+    runs = []
     losses = []
     for fold in folds:
-        learned = _learn(X, supervision.without(fold.is_held_out), start, 1, plan)
-        metrics = [learned.raised(strength) for strength in strengths]
-        losses.append(_score(metrics, X, supervision, fold, loss))
+        taught = supervision.without(fold.is_held_out)
+        run = _weigh_and_narrow(X, taught, start, plan)
+        *_, (run, _) = _block_cycles(X, taught, run, plan.max_iter or _CYCLES, plan)
+        runs.append(run)
+        learned = run.learned()
+        ballot = _ballot(fold, supervision.groups)
+        likeness = supervision.likeness(fold.queries, ballot.rows)
+        losses.append([loss(learned.raised(t), X, ballot, likeness) for t in strengths])
 
     usual = 0 if start.is_resumed else 1  # or a chain of warm starts would drift by chance
-    return _choose(strengths, usual, np.hstack(losses), plan.verbose)
+    return _choose(strengths, usual, np.hstack(losses), plan.verbose), runs
 
 
 def _are_mostly_tiny(sizes: _Array) -> bool:
@@ -1465,36 +1578,30 @@ def _count_queries(folds: list[_Fold]) -> int:
     return sum(len(fold.queries) for fold in folds)
 
 
-def _score(
-    metrics: list[_Metric],
-    X: Any,
-    supervision: _Supervision,
-    fold: _Fold,
-    loss: Callable[[_Array, _Array], _Array],
-) -> _Array:
-    """Return the loss of each query under each metric, as (metrics, queries)."""
-    is_barred = supervision.same_group(fold.queries, fold.candidates)
-    likeness = supervision.likeness(fold.queries, fold.candidates)
-    likeness[is_barred] = 0
-    losses = []
-    for metric in metrics:
-        D = metric.distances(X, fold.queries, fold.candidates)
-        D[is_barred] = np.inf
-        losses.append(loss(D, likeness))
-    return np.array(losses)
+def _ballot(fold: _Fold, groups: _Array | None) -> _Sample:
+    """Make the queries the anchors of a sample in which the candidates are the other class."""
+    rows = np.concatenate([fold.queries, fold.candidates])
+    is_candidate = np.arange(len(rows)) >= len(fold.queries)
+    own_groups = rows if groups is None else groups[rows]
+    return _Sample(rows, is_candidate.astype(int), own_groups, np.flatnonzero(~is_candidate))
 
 
-def _lost_votes(D: _Array, likeness: _Array) -> _Array:
-    """Return for each query the squared share of its nearest rows that are unlike it."""
-    count = min(_NEIGHBOURS, D.shape[1])
-    voters = np.argpartition(D, count - 1, axis=1)[:, :count]
-    votes = np.take_along_axis(likeness, voters, axis=1)
-    return (1 - votes.mean(axis=1)) ** 2
+def _lost_votes(metric: _Metric, X: Any, ballot: _Sample, likeness: _Array) -> _Array:
+    """Return for each query the squared share of its nearest candidates that are unlike it."""
+    _, neighbours = _neighbours_under(metric, X, ballot, n_jobs=1)
+    votes = likeness[ballot.anchors, neighbours.near[_DISSIMILAR]]
+    voted = neighbours.found[_DISSIMILAR]
+    return (1 - votes.sum(axis=0, where=voted) / voted.sum(axis=0).clip(1)) ** 2
 
 
-def _missed_precision(D: _Array, likeness: _Array) -> _Array:
-    """Return for each query 1 less the average precision of its whole ranking."""
-    hits = np.take_along_axis(likeness, np.argsort(D, axis=1), axis=1)
+def _missed_precision(metric: _Metric, X: Any, ballot: _Sample, likeness: _Array) -> _Array:
+    """Return for each query 1 less the average precision of its ranking of the candidates."""
+    count = len(ballot.anchors)  # the candidates come after the queries
+    distances_from = _distance_matrix(_rescaled(X[ballot.rows], metric.scale), metric.F, metric.U)
+    D = distances_from(slice(count))[0][:, count:]
+    is_own_group = ballot.groups[:count, None] == ballot.groups[count:]
+    D[is_own_group] = np.inf
+    hits = np.take_along_axis(likeness[:, count:] * ~is_own_group, np.argsort(D), axis=1)
     precision = hits.cumsum(axis=1) / np.arange(1, hits.shape[1] + 1)
     return 1 - (hits * precision).sum(axis=1) / (hits.sum(axis=1) + _NEGLIGIBLE)
 
@@ -1508,7 +1615,10 @@ def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool)
     gains = losses[best] - losses
     mean_gain = gains.mean(axis=1)
     standard_error = gains.std(axis=1) / np.sqrt(gains.shape[1])
-    errors_needed = np.where(np.array(strengths) > usual, _ERRORS_FOR_MORE, _ERRORS_FOR_LESS)
+    # A lower strength is the safer, unless the usual one clearly beats no learning.
+    is_safer = np.array(strengths) < usual
+    is_safer &= mean_gain[0] > -_ERRORS_FOR_MORE * standard_error[0]
+    errors_needed = np.where(is_safer, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
     is_clear = mean_gain > errors_needed * standard_error
     if is_clear.any():
         best = int(np.argmax(np.where(is_clear, mean_gain, 0)))
@@ -1530,22 +1640,23 @@ def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool)
 
 _COLUMN_TESTS = 3  # rounds in which the columns are weighed
 _CHANCE = 3.0  # standard errors of evidence that are put down to chance
-_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+_COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
 
 
 def _weigh_columns(
-    X: _Array, samples: list[_Sample], scale: _Array, limit: float, n_jobs: int
+    X: _Array, samples: list[_Sample], scale: _Array, rate: float, n_jobs: int
 ) -> _Array:
     """Return a scale that gives more weight to the columns that clearly part the classes.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
     number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. The logarithm of a scale changes by at most `limit`.
+    would fit the noise first. Each standard error beyond chance changes a scale by `rate`.
     """
     gains = []
     for sample in samples:
-        E, neighbours = _search(_Space(_standardized(X[sample.rows], scale), sample, n_jobs))
+        E, neighbours = _search(_standardized(X[sample.rows], scale), sample, n_jobs)
+        neighbours = neighbours.with_both_kinds()
         shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
         _add_squares(E, neighbours.anchors, neighbours.near, shares)
         shares /= shares.sum(axis=2, keepdims=True)
@@ -1556,7 +1667,7 @@ def _weigh_columns(
     standard_error = gain.std(axis=0, dtype=float) / np.sqrt(len(gain))
     t = gain.mean(axis=0, dtype=float) / (standard_error + _NEGLIGIBLE)
     evidence = t - t.clip(-_CHANCE, _CHANCE)
-    return scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale / np.exp(np.clip(rate * evidence, -_COLUMN_LIMIT, _COLUMN_LIMIT))
 
 
 @_jit
@@ -1565,30 +1676,34 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
     for a in range(len(anchors)):
         i = anchors[a]
         for kind in range(2):
-            for nth in range(near.shape[2]):
-                j = near[a, kind, nth]
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
                 for column in range(E.shape[1]):
                     difference = E[i, column] - E[j, column]
                     sums[a, kind, column] += difference * difference
 
 
-# ---- The directions that wide rows are learned in
+# ---- The directions that wide rows are learned in, the same in both modules
 
-_MOST_DIRECTIONS = 384  # that a dense fit learns in
-_PARTING = 3.0  # times its mean that a class is moved
-_LEADING_PASSES = 2  # of the randomised SVD
+_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
+_SVD_ROWS = 4096  # that the directions are taken from, over ten for each
+_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
+_LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
 
 
-def _parting_basis(
-    X: Any, sample: _Sample, scale: _Array, rank: int, rng: np.random.Generator
-) -> _Array:
-    """Return the leading directions of a sample whose classes have been moved apart.
+def _direction_count(X: _Array, most: int) -> int | None:
+    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
+    n, d = X.shape
+    return most if d > min(n, most) else None
+
+
+def _parting_basis(X: Any, labels: _Array, rank: int, rng: np.random.Generator) -> _Array:
+    """Return the leading directions of rows, sorted by class, whose classes are moved apart.
 
     They favour the directions in which the classes differ. If the rows number no more than
     `rank`, they span all the rows' differences.
     """
-    rescaled = _rescaled(X[sample.rows], scale)
-    return _truncated_svd(rescaled, rank, partial(_parted, sample.labels), _LEADING_PASSES, rng)
+    return _truncated_svd(X, rank, partial(_parted, labels), _LEADING_PASSES, rng)
 
 
 def _parted(labels: _Array, X: _Array) -> _Array:
@@ -1625,12 +1740,6 @@ class _Supervision:
 
     def without(self, is_held_out: _Array) -> _Supervision:
         return type(self)(self.y, self.groups, np.flatnonzero(~is_held_out))
-
-    def same_group(self, queries: _Array, candidates: _Array) -> _Array:
-        """Tell which candidates are of each query's group. With no groups, a row is its own."""
-        if self.groups is None:
-            return queries[:, None] == candidates
-        return self.groups[queries, None] == self.groups[candidates]
 
 
 class _ClassLabels(_Supervision):
@@ -1882,7 +1991,6 @@ def _fit_given(
     triplets: _Array,
     start: _Start,
     strength: float | None,
-    steps: int | None,
     plan: _Plan,
 ) -> _Array:
     """Start from what the triplets' pairs say, and take block steps on all the triplets."""
@@ -1903,13 +2011,13 @@ def _fit_given(
         origin = start.metric(U)
         metric = _Metric(scale, _root(F), U).rescaled_like(origin)
 
-    if steps is None:
-        steps = _held_out_steps(metric, X, triplets, in_dissimilar < 1, plan)
-    block = _given_block(metric, X, triplets)
+    steps = plan.max_iter or _held_out_steps(metric, X, triplets, in_dissimilar < 1, plan)
+    stepped = _block_steps(metric, _given_block(metric, X, triplets), steps, plan.block_alpha)
     for number in range(1, steps + 1):
-        missed = _count_missed(block) if plan.report.is_wanted else 0
-        metric, block = _step(metric, block, plan.block_alpha)
+        before = metric
+        metric = next(stepped)
         if plan.report.is_wanted:
+            missed = _count_missed(_given_block(before, X, triplets))
             result = start.result(_Learned(origin, metric), strength)
             if plan.report.stops(number, result, missed):
                 break
@@ -1921,7 +2029,7 @@ def _given_block(metric: _Metric, X: _Array, triplets: _Array) -> _Block:
     rows, places = np.unique(triplets, return_inverse=True)
     places = places.reshape(-1, 3)  # of each triplet's three in `rows`
     anchors = places[:, 0].copy()
-    near = places[:, 1:, None].copy()
+    near = places.T[1:, None].copy()
     rescaled = _rescaled(X[rows], metric.scale)
     Z = _coordinates(rescaled, metric.U)
     outside = np.zeros(near.shape)
@@ -1947,14 +2055,12 @@ def _held_out_steps(
     shuffled = np.column_stack([own[:, :2], plan.rng.permutation(own[:, 2])])
     judges = shuffled if is_mined else np.vstack([own, shuffled])
 
-    block = _given_block(metric, X, taught)
+    stepped = _block_steps(metric, _given_block(metric, X, taught), choices[-1], plan.block_alpha)
     met = []
-    for number in range(choices[-1] + 1):
-        if number > 0:
-            metric, block = _step(metric, block, plan.block_alpha)
+    for number, candidate in enumerate(chain([metric], stepped)):
         if number in choices:
-            D = _given_block(metric, X, judges).distances()
-            met.append(D[:, _SIMILAR, 0] < D[:, _DISSIMILAR, 0])
+            D = _given_block(candidate, X, judges).distances()
+            met.append(D[_SIMILAR, 0] < D[_DISSIMILAR, 0])
     best = np.argmax(np.mean(met, axis=1))
     shortfall = met[best] - np.array(met, float)
     standard_error = shortfall.std(axis=1) / np.sqrt(len(judges))
@@ -2000,7 +2106,7 @@ def _fit_stream(
             metric = _Learned(origin, metric).raised(_MEMORY)
         sample = table.supervision.draw(_SAMPLE_ROWS, plan.rng)
         block = _near_triplets(metric, table.X, [sample], plan.n_jobs)
-        metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
+        *_, metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
         weight += len(sample.anchors)
         mean_F = mean_F + (metric.F - mean_F) * len(sample.anchors) / weight
 
@@ -2013,7 +2119,7 @@ def _fit_stream(
     # A fit to the reservoir says little of a longer stream, whose mean holds far more rows.
     if strength is None and table.is_whole and not start.is_resumed:
         start = start._replace(scale=origin.scale, most_strength=1)
-        kept_strength = _checked_strength(table.X, table.supervision, start, plan.for_check())
+        kept_strength, _ = _check(table.X, table.supervision, start, plan.for_check())
     mean = metric._replace(R=_root(mean_F))
     return start.result(_Learned(origin, mean), kept_strength)
 
@@ -2121,10 +2227,190 @@ def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 #   _Space       A sample under one metric. It gives distances in pieces, and bounds their error.
 #   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
 
+# ---- Small helpers, the same in both modules
+
+_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
+_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
+_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
+
+
+def _pieces(n: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
+def _floats(X: Any) -> _Array:
+    """Return checked rows as C-ordered float64, which may be the caller's own array."""
+    return np.ascontiguousarray(X, dtype=float)
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
+    """
+    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
+    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+
+
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
+def _squared_norms(X: _Array) -> _Array:
+    return np.einsum("ij,ij->i", X, X)
+
+
+@_jit
+def _dot(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
+def _pairwise(X: _Array, Y: _Array) -> _Array:
+    """Return the squared distances from the rows of X to those of Y."""
+    left, right = _product_factors(X, Y)
+    return left @ right.T
+
+
+def _product_factors(X: _Array, Y: _Array) -> tuple[_Array, _Array]:
+    """Write |x|^2 + |y|^2 - 2 x'y as one inner product; return the rows for each side."""
+    xx = _squared_norms(X)
+    yy = _squared_norms(Y)
+    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
+    right = np.column_stack([Y, np.ones_like(yy), yy])
+    return left, right
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
+    """Call a function on each item, on `n_jobs` threads."""
+    if n_jobs == 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(n_jobs) as pool:
+        return list(pool.map(function, items))
+
+
+def _noise(E: _Array) -> _Array:
+    """Bound the error of `_pairwise` between each row and those near it.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
+    """
+    precision = np.finfo(E.dtype)
+    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
+    return share * _squared_norms(E) + precision.tiny / precision.eps
+
+
+def _bounds(ordered: _Array, values: _Array) -> _Array:
+    """Return where each of some whole values starts and stops in a sorted array."""
+    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
+
+
+def _with_a_classmate(labels: _Array) -> _Array:
+    return np.flatnonzero(np.bincount(labels)[labels] > 1)
+
+
+def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
+    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
+    n = len(labels)
+    i = rng.choice(_with_a_classmate(labels), N)
+    low, high = _bounds(labels, labels[i]).T
+    size = high - low
+    j = low + (i - low + rng.integers(1, size)) % size
+    k = (low + rng.integers(size, n)) % n
+    return np.column_stack([i, j, k])
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
+    return np.percentile(D.clip(0), levels)
+
+
+def _is_definite(A: _Array) -> bool:
+    try:
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+    except np.linalg.LinAlgError:
+        return False
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+# ---- From the public functions to part 2
+
+_SVD_PASSES = 5  # of the randomised SVD, after which it is as good as the full one
+
+
+def _fit_by_algorithm_3(
+    X: Any, supervision: _Supervision, start: _Start, strength: float | None, plan: _Plan
+) -> Any:
+    """Sort and rescale the rows, run the paper's loop, and bring its result back to X's units."""
+    U = start.U
+    if start.is_compressed and start.rank is not None:
+        some = _rescaled(X[supervision.draw(_SVD_ROWS, plan.rng).rows], start.scale)
+        U = _truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, plan.rng)
+    origin = start.metric(U)
+    everything = supervision.draw(X.shape[0], plan.rng)
+    rescaled = _rescaled(X[everything.rows], start.scale)
+
+    def result(M: _Array) -> Any:
+        learned = _Learned(origin, origin._replace(R=_root(M)))
+        return start.result(learned, 1 if strength is None else strength)
+
+    def watch(cycle: int, M: _Array, updates: int) -> bool:
+        return plan.report.is_wanted and plan.report.stops(cycle, result(M), updates)
+
+    loop: Callable[..., _Array] = _algorithm_3
+    if plan.strategy != "dynamic":
+        loop = partial(_without_feedback, is_random=plan.strategy == "random")
+    N, rho, alpha = _settings(rescaled, origin.F, U, plan.rng)
+    M = loop(
+        rescaled,
+        everything.labels,
+        origin.F,
+        U,
+        N=N,
+        rho=rho,
+        alpha=plan.alpha or alpha,
+        max_iter=plan.max_iter or _PAPER_CYCLES,
+        tol=plan.tol,
+        rng=plan.rng,
+        n_jobs=plan.n_jobs,
+        watch=watch,
+    )
+    return result(M)
+
+
+def _sorted_rows(X: ArrayLike, y: ArrayLike, M: ArrayLike | None) -> tuple[_Array, _Array, _Array]:
+    """Check a literal function's input; return the order by class, and the labels and E in it."""
+    data = _check_rows(X)
+    labels = _check_classes(y, len(data))
+    order = np.argsort(labels, kind="stable")
+    E = _centred(data[order])
+    if M is not None:
+        E = E @ _factor(*_check_metric(M, "M", E.shape[1])).T
+    return order, labels[order], E
+
+
 # ---- The coordinates that learning runs in
 
 _RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
-_NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular F has a root
 _LOG_RANGE = (-14, 14)  # of a raised eigenvalue, so that rounding leaves M definite
 
 
@@ -2154,46 +2440,12 @@ class _Metric(NamedTuple):
             return self
         return _Metric(origin.scale, self.R * (origin.scale / self.scale)[:, None])
 
-    def space(self, X: Any, sample: _Sample, n_jobs: int) -> _Space:
-        """Return a sample of X under this metric."""
-        return _space(_rescaled(X[sample.rows], self.scale), self.U, self.R, sample, n_jobs)
-
-    def distances(self, X: Any, queries: _Array, candidates: _Array) -> _Array:
-        """Return the distances between two lists of rows, up to one common factor."""
-        count = len(queries)
-        rescaled = _rescaled(X[np.concatenate([queries, candidates])], self.scale)
-        Z = _coordinates(rescaled, self.U)
-        E = Z @ self.R
-        D = _pairwise(E[:count], E[count:])
-        if self.U is not None:
-            D += _wide_pairwise(rescaled[:count], rescaled[count:])
-            D -= _pairwise(Z[:count], Z[count:])
-        return D
-
     def in_callers_units(self) -> Any:
         """Return M, or a `CompressedMetric` if there is a U."""
         F = _symmetric(self.F)
         if self.U is None:
             return F / F.diagonal().mean() / np.outer(self.scale, self.scale)
         return CompressedMetric(self.U.copy(), F, self.scale.copy())
-
-
-def _coordinates(rescaled: Any, U: _Array | None) -> _Array:
-    """Return Z: the coordinates along U, or all of them if there is no U."""
-    return rescaled if U is None else _centred(rescaled @ U)
-
-
-def _space(rescaled: Any, U: _Array | None, R: _Array, sample: _Sample, n_jobs: int) -> _Space:
-    Z = _coordinates(rescaled, U)
-    if U is None:
-        return _Space(Z @ R, sample, n_jobs)
-    return _CompressedSpace(Z @ R, sample, n_jobs, rescaled, Z)
-
-
-def _space_under(F: _Array, U: _Array | None, X: Any, labels: _Array, n_jobs: int) -> _Space:
-    """Return the space of all the rows of an X that is rescaled and sorted by class."""
-    rows = np.arange(len(labels))
-    return _space(X, U, _root(F), _sample_of(rows, labels, rows), n_jobs)
 
 
 class _Learned:
@@ -2254,14 +2506,12 @@ class _Start(NamedTuple):
 
 def _dense_start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Start:
     """Start from `init`, or from the columns' scale."""
-    n, d = X.shape
     scale = _scale(X, standardize or init is not None, plan)
     if init is not None:
-        C, _ = _check_metric(init, "init", d)
+        C, _ = _check_metric(init, "init", X.shape[1])
         scale, _ = _resumed_scale(init, scale)
         return _Start(scale, _definite_root(C))
-    is_wide = d > min(n, _MOST_DIRECTIONS)
-    return _Start(scale, rank=_MOST_DIRECTIONS if is_wide else None, weighs_columns=standardize)
+    return _Start(scale, rank=_direction_count(X, _MOST_DIRECTIONS), weighs_columns=standardize)
 
 
 def _compressed_start(d: int, basis: Any, init: Any) -> _Start:
@@ -2287,19 +2537,10 @@ def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
     return by_column(_standard_deviation, X)
 
 
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
 def _power(F: _Array, exponent: float) -> _Array:
     """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
     values, vectors = np.linalg.eigh(F)
     return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
-
-
-def _root(F: _Array) -> _Array:
-    """Return R with ``R @ R.T == F``."""
-    return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
 
 
 def _definite_root(F: _Array) -> _Array:
@@ -2315,8 +2556,6 @@ _WILD = 10  # such as -9999, if they lie this many times as far out as the next 
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
-_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
-_CENTRE_ROWS = 16  # whose median is taken for the centre
 
 _Spread = Callable[[_Array, int], _Array]  # of (columns, rows) sorted deviations, and the true n
 
@@ -2418,239 +2657,162 @@ def _largest_size(X: Any) -> float:
     return max(X.max(), -X.min()) or 1.0
 
 
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
-    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
-
-
 # ---- Neighbours, the same in both modules
 
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
-_PIECE_ENTRIES = 2**20  # of a temporary array
-_LEAST_PIECE = 32  # anchors
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-
-
-class _Space:
-    """A sample's rows E, whose Euclidean distances from its anchors come a piece at a time."""
-
-    def __init__(self, E: _Array, sample: _Sample, n_jobs: int, is_exact: bool = False) -> None:
-        self.E = E
-        self.sample = sample
-        self.n_jobs = n_jobs
-        self.labels = sample.labels
-        self.anchors = sample.anchors
-        self.bounds = _bounds(self.labels, self.labels[self.anchors])  # of each one's class
-        self.rounding = 0.0 if is_exact else _rounding_of_distances(E.dtype, E.shape[1])
-
-    def in_float32(self) -> _Space:
-        return _Space(self.E.astype(np.float32), self.sample, self.n_jobs)
-
-    def anchor_distances(self, piece: slice) -> tuple[_Array, _Array]:
-        """Return the distances from a piece of the anchors to all rows, and each anchor's noise.
-
-        A distance below the noise may be only rounding.
-        """
-        own = self.E[self.anchors[piece]]
-        underflow = np.finfo(own.dtype).tiny / np.finfo(own.dtype).eps
-        return _pairwise(own, self.E), self.rounding * _squared_norms(own) + underflow
-
-    def map_pieces(self, function: Callable[[_Space, slice], Any]) -> list[Any]:
-        """Return ``function(space, piece)`` for each piece of the anchors, on `n_jobs` threads."""
-        pieces = _pieces(len(self.anchors), max(_PIECE_ENTRIES // len(self.E), _LEAST_PIECE))
-        if self.n_jobs == 1 or len(pieces) == 1:
-            return [function(self, piece) for piece in pieces]
-        with ThreadPoolExecutor(self.n_jobs) as pool:
-            return list(pool.map(partial(function, self), pieces))
-
-
-def _rounding_of_distances(dtype: np.dtype, columns: Any) -> Any:
-    """Bound the error of `_pairwise` for two near rows, as a share of a squared norm.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    return (_LEAST_ERROR[dtype.itemsize] + columns) * float(np.finfo(dtype).eps)
+_LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
+_NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
 
 
 class _Neighbours(NamedTuple):
     """Each anchor's nearest rows: k similar ones and k dissimilar ones, the nearest first."""
 
     anchors: _Array  # (a,) places in the sample
-    near: _Array  # (a, 2, k) places in the sample; the anchor's own where none was found
-    distances: _Array  # (a, 2, k); infinite where none was found
-    found: _Array  # (a, 2, k)
+    near: _Array  # (2, k, a) places in the sample; the anchor's own where none was found
+    distances: _Array  # (2, k, a) to three digits; infinite where none was found
     copies: int  # how many dissimilar rows were passed over as copies of an anchor
 
+    @property
+    def found(self) -> _Array:
+        return np.isfinite(self.distances)
 
-def _search(space: _Space) -> tuple[_Array, _Neighbours]:
-    """Return E as it was searched, and the neighbours of the anchors that have both kinds.
+    def with_both_kinds(self) -> _Neighbours:
+        """Keep the anchors that can make a triplet."""
+        kept = self.found[:, 0].all(axis=0)
+        near = self.near.compress(kept, axis=2)
+        distances = self.distances.compress(kept, axis=2)
+        return _Neighbours(self.anchors[kept], near, distances, self.copies)
 
-    The search runs in float32, unless that takes many different rows for copies, as it does
-    in clusters far from the origin.
+
+def _search(E: _Array, sample: _Sample, n_jobs: int) -> tuple[_Array, _Neighbours]:
+    """Return E as it was searched, and the anchors' neighbours.
+
+    The product is twice as fast in float32. If that takes many different rows for copies, as it
+    does in clusters far from the origin, the search is made again in float64.
     """
-    searched = space.in_float32()
-    neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
-    if neighbours.copies > len(neighbours.anchors):
-        searched = space
-        neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
-    anchors, near, D, found, copies = neighbours
-    kept = found[:, _SIMILAR, 0] & found[:, _DISSIMILAR, 0]
-    return searched.E, _Neighbours(anchors[kept], near[kept], D[kept], found[kept], copies)
+    for searched in (E.astype(np.float32), E):
+        neighbours = _neighbours(_distances_among(searched), sample, n_jobs)
+        if neighbours.copies <= len(sample.anchors):
+            break
+    return searched, neighbours
 
 
-def _neighbours(space: _Space, count: int, near_copy: float = 0.0) -> _Neighbours:
+def _distances_among(E: _Array) -> _Distances:
+    """Return a function for the distances from all rows to some anchors, and the anchors' noise."""
+    left, right = _product_factors(E, E)
+    noise = _noise(E)
+    return lambda anchors: (left @ right[anchors].T, noise[anchors])
+
+
+def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neighbours:
     """Find each anchor's nearest rows of both kinds, passing over its group and its copies."""
-    near = np.tile(space.anchors[:, None, None], (1, 2, count))
-    least = np.full(near.shape, np.inf, space.E.dtype)
-    copies = space.map_pieces(partial(_fill_piece, near_copy, near, least))
-    return _Neighbours(space.anchors, near, least.astype(float), least < np.inf, sum(copies))
+    near = np.empty((2, _NEIGHBOURS, len(sample.anchors)), np.int64)
+    least = np.empty(near.shape)
+    tags = np.array([sample.labels, sample.groups], np.int32)
 
-
-def _fill_piece(near_copy: float, near: _Array, least: _Array, space: _Space, piece: slice) -> int:
-    D, noise = space.anchor_distances(piece)
-    groups = space.sample.groups
-    own_groups = groups[space.anchors[piece]]
-    bounds = space.bounds[piece]
-    return _fill_nearest(D, noise, near_copy, bounds, groups, own_groups, near[piece], least[piece])
-
-
-@_jit
-def _fill_nearest(
-    D: _Array,
-    noise: _Array,
-    near_copy: float,
-    bounds: _Array,
-    groups: _Array,
-    own_groups: _Array,
-    near: _Array,
-    least: _Array,
-) -> int:
-    """Fill `near` and `least` for the anchors whose distances are D; count the copies."""
-    copies = 0
-    for a in range(len(D)):
-        low = bounds[a, 0]  # the anchor's class lies from here
-        high = bounds[a, 1]  # to here, and the other classes on either side
-        others = near[a, _DISSIMILAR]
-        Q = least[a, _DISSIMILAR]
-        floor = np.float64(noise[a])
-        copies += _insert(D[a], np.int64(0), low, groups, own_groups[a], floor, others, Q)
-        copies += _insert(D[a], high, len(groups), groups, own_groups[a], floor, others, Q)
+    def search(piece: slice) -> int:
+        anchors = sample.anchors[piece]
+        own_tags = tags[:, anchors]
+        D, noise = distances_to(anchors)
+        places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
+        near[_DISSIMILAR, :, piece] = places
+        least[_DISSIMILAR, :, piece] = Q
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        total = 0.0
-        count = 0
-        for distance in Q:
-            if distance < np.inf:
-                total += distance
-                count += 1
-        floor += near_copy * total / max(count, 1)
-        classmates = near[a, _SIMILAR]
-        P = least[a, _SIMILAR]
-        _insert(D[a], low, high, groups, own_groups[a], floor, classmates, P)
-    return copies
+        mean_Q = Q.sum(axis=0, where=np.isfinite(Q)) / np.isfinite(Q).sum(axis=0).clip(1)
+        floor = noise + _NEAR_COPY * mean_Q
+        bounds = _bounds(sample.labels, sample.labels[anchors])
+        own = slice(bounds.min(), bounds.max())  # the rows of these anchors' classes
+        places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
+        near[_SIMILAR, :, piece] = own.start + places
+        least[_SIMILAR, :, piece] = P
+        return copies
+
+    copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
+    near = np.where(np.isfinite(least), near, sample.anchors)
+    return _Neighbours(sample.anchors, near, least, copies)
 
 
-@_jit
-def _insert(
-    line: _Array,
-    start: int,
-    stop: int,
-    groups: _Array,
-    own_group: int,
-    floor: float,
-    near: _Array,
-    least: _Array,
-) -> int:
-    """Keep the least of ``line[start:stop]`` in `least`, ascending, and their places in `near`.
+def _nearest(
+    D: _Array, floor: _Array, tags: _Array, own_tags: _Array, kind: int
+) -> tuple[_Array, _Array, int]:
+    """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    The anchor's own group is passed over, and so are copies, up to `floor`. Counts the copies.
+    D is (rows, anchors), with at most `_LANES` anchors. `tags` holds the rows' labels and groups.
+    Rows of an anchor's group are passed over. So are those up to its `floor`, which are counted.
+
+    Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
+    row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
-    copies = 0
-    span = line[start:stop]
-    worst = least[-1]
-    for j in range(len(span)):
-        if span[j] < worst and groups[start + j] != own_group:
-            if span[j] <= floor:
-                copies += 1
-                continue
-            place = start + j
-            distance = span[j]
-            for nth in range(len(least)):  # each keeps the nearer, and hands on the other
-                kept_place = near[nth]
-                kept_distance = least[nth]
-                is_nearer = distance < kept_distance
-                near[nth] = place if is_nearer else kept_place
-                least[nth] = min(distance, kept_distance)
-                place = kept_place if is_nearer else place
-                distance = max(distance, kept_distance)
-            worst = least[-1]
-    return copies
-
-
-def _pairwise(X: _Array, Y: _Array) -> _Array:
-    """Return the squared distances |x|^2 + |y|^2 - 2 x'y, as one product."""
-    xx = _squared_norms(X)
-    yy = _squared_norms(Y)
-    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
-    right = np.column_stack([Y, np.ones_like(yy), yy])
-    return left @ right.T
-
-
-def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
+    place_bits = np.int32(2 ** len(D).bit_length() - 1)
+    keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
+    copies = np.zeros(len(floor), np.int32)
+    _keep_least(
+        np.ascontiguousarray(D, np.float32).view(np.int32),
+        floor.astype(np.float32).view(np.int32),
+        np.ascontiguousarray(tags),
+        np.ascontiguousarray(own_tags),
+        kind == _SIMILAR,
+        ~place_bits,
+        keys,
+        copies,
+    )
+    keys = keys[:, : len(floor)]
+    return keys & place_bits, (keys & ~place_bits).view(np.float32), int(copies.sum())
 
 
 @_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
+def _keep_least(
+    D: _Array,
+    floor: _Array,
+    tags: _Array,
+    own_tags: _Array,
+    wants_similar: bool,
+    distance_bits: int,
+    keys: _Array,
+    copies: _Array,
+) -> None:
+    """Pass each row's key through each anchor's sorted slots; see `_nearest`.
+
+    Nothing in the loop over the anchors branches, so it runs on many of them at once.
+    """
+    slots = keys.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that the slots do not overlap
+    for place in range(len(D)):
+        label = tags[0, place]
+        group = tags[1, place]
+        for a in range(len(floor)):
+            is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
+            is_copy = D[place, a] <= floor[a]
+            copies[a] += is_wanted & is_copy
+            key = np.int32(D[place, a] & distance_bits | place)
+            key = key if is_wanted & (not is_copy) else _NO_KEY
+            for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
+                kept = slots[nth, a]
+                slots[nth, a] = min(kept, key)
+                key = max(kept, key)
+
+
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor to each of its near rows."""
+    D = np.empty(near.shape)
+    for a in range(len(anchors)):
+        i = anchors[a]
+        for kind in range(2):
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
+                total = E.dtype.type(0)
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    total += difference * difference
+                D[kind, nth, a] = total
+    return D
 
 
 # ---- Wide rows, which may be sparse
-
-
-class _CompressedSpace(_Space):
-    """Rows X whose distance is that of E inside U, where they are Z, and Euclidean outside."""
-
-    def __init__(self, E: _Array, sample: _Sample, n_jobs: int, X: Any, Z: _Array) -> None:
-        super().__init__(E, sample, n_jobs)
-        self.X = X
-        self.Z = Z
-
-    def in_float32(self) -> _Space:
-        E = self.E.astype(np.float32)
-        X = self.X.astype(np.float32)
-        Z = self.Z.astype(np.float32)
-        return _CompressedSpace(E, self.sample, self.n_jobs, X, Z)
-
-    def anchor_distances(self, piece: slice) -> tuple[_Array, _Array]:
-        D, noise = super().anchor_distances(piece)
-        own = self.X[self.anchors[piece]]
-        outside = _wide_pairwise(own, self.X)
-        outside -= _pairwise(self.Z[self.anchors[piece]], self.Z)
-        D += outside.clip(0)
-
-        columns = np.diff(own.indptr) if sparse.issparse(own) else own.shape[1]
-        rounding = _rounding_of_distances(D.dtype, columns + self.Z.shape[1])
-        noise += rounding * (own * own).sum(axis=1)
-        return D, noise
-
-
-def _wide_pairwise(X: Any, Y: Any) -> _Array:
-    if not sparse.issparse(X):
-        return _pairwise(X, Y)
-    xx = (X * X).sum(axis=1)
-    yy = (Y * Y).sum(axis=1)
-    return xx[:, None] + yy - 2 * (X @ Y.T).toarray()
 
 
 def _rescaled(X: Any, scale: _Array) -> Any:
@@ -2733,7 +2895,6 @@ def _accurate_distances(both: Any, n: int, terms: list[_Term]) -> _Array:
 
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
-_PERCENTILE_ROWS = 1000
 
 
 class _Sample(NamedTuple):
@@ -2829,57 +2990,13 @@ def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
     return _Sample(rows, labels, groups, _with_a_classmate(labels))
 
 
-def _with_a_classmate(labels: _Array) -> _Array:
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _bounds(ordered: _Array, values: _Array) -> _Array:
-    """Return where each of some whole values starts and stops in a sorted array."""
-    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
-
-
-def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
-    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
-    n = len(labels)
-    i = rng.choice(_with_a_classmate(labels), N)
-    low, high = _bounds(labels, labels[i]).T
-    size = high - low
-    j = low + (i - low + rng.integers(1, size)) % size
-    k = (low + rng.integers(size, n)) % n
-    return np.column_stack([i, j, k])
-
-
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
-    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
-    return np.percentile(D.clip(0), levels)
-
-
-# ---- Small helpers, the same in both modules
-
-
-def _pieces(n: int, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(start, start + size) for start in range(0, n, size)]
-
-
-def _floats(X: Any) -> _Array:
-    """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return np.ascontiguousarray(X, dtype=float)
+# ---- Factors and reports, the same in both modules
 
 
 def _at_most(X: Any, count: int, rng: np.random.Generator) -> Any:
     """Return X, or `count` of its rows at random if it has more."""
     n = X.shape[0]
     return X if n <= count else X[rng.choice(n, count, replace=False)]
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
 
 
 def _factor(C: _Array, norms: _Array) -> _Array:
@@ -2923,16 +3040,6 @@ class _Reporter:
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
 
-def _warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
-
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
@@ -2944,13 +3051,17 @@ _LABEL_SETS = (
     "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
     "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
 )
+_SEVERAL_TARGETS = (
+    "For several numbers a row, call ldmlt.fit_regression (in ldmlt.py) on each column, "
+    "np.asarray(y)[:, j], and use each metric for its own target"
+)
 _FROM_OTHER_GROUPS = "but a row's similar neighbours must come from other groups"
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
 
 def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has triplets or pairs what to do with sparse rows."""
+    """Tell a caller who has no classes, and so no use for a compressed fit, what to do with sparse rows."""
     if sparse.issparse(X):
         raise TypeError(
             "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
@@ -2965,7 +3076,9 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     _refuse_vectors_in_cells(array, name, columns)
     if array.ndim != ndim:
         message = f"{name} must be {ndim}-D; got shape {array.shape}"
-        if ndim == 2:
+        if name == "X" and array.ndim > 2:
+            message += "; for series of equal length, or images, pass X.reshape(len(X), -1)"
+        elif ndim == 2 and array.ndim < 2:
             message += "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
         raise ValueError(message)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -3125,7 +3238,7 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         seen = "lists or sets" if holds_lists else f"shape {getattr(y, 'shape', labels.shape)}"
         message = f"{name} must be 1-D with length {n}, one label a row; got {seen}"
         if name == "y" and (holds_lists or labels.ndim != 1):
-            message += f". {_LABEL_SETS}"
+            message += f". {_advice_for_columns(labels)}"
         raise ValueError(message)
 
     labels = labels.ravel()
@@ -3140,6 +3253,12 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         row = is_missing.argmax()
         raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
     return labels
+
+
+def _advice_for_columns(values: _Array) -> str:
+    """Say what to do with a y that holds several values a row."""
+    are_numbers = values.dtype.kind == "f" and (values % 1 > 0).any()
+    return _SEVERAL_TARGETS if are_numbers else _LABEL_SETS
 
 
 def _encode(y: _Array) -> tuple[_Array, _Array]:
@@ -3359,12 +3478,10 @@ class _Plan:
         callback: _Callback = None,
     ) -> None:
         _check_choice(strategy, "strategy", *_BLOCK_STRATEGIES, "dynamic", "static", "random")
-        if max_iter is None:
-            max_iter = _CYCLES if strategy in _BLOCK_STRATEGIES else _PAPER_CYCLES
         self.strategy = strategy
         self.alpha = None if alpha is None else _check_number(alpha, "alpha", 0, 1)
         self.block_alpha = self.alpha or _ALPHA  # Algorithm 3's default depends on the data
-        self.max_iter = _check_count(max_iter, "max_iter")
+        self.max_iter = None if max_iter is None else _check_count(max_iter, "max_iter")
         self.tol = _check_optional(tol, "tol")
         self.n_jobs = _check_jobs(n_jobs)
         self.rng = _check_seed(random_state)
@@ -3375,7 +3492,7 @@ class _Plan:
     def for_check(self) -> _Plan:
         """Return the plan for the check, whose fits are short and unreported, on its own seed."""
         seed = int(self.rng.integers(2**63))
-        cycles = min(self.max_iter, _CYCLES)
+        cycles = min(self.max_iter or _CYCLES, _CYCLES)
         plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
         plan.verbose = self.verbose
         plan.sample_rows = _CHECK_SAMPLE_ROWS
@@ -3385,7 +3502,7 @@ class _Plan:
 def _check_supervision(y: Any, groups: Any, n: int, strategy: str) -> _Supervision:
     """Read y as class labels or, if it has several columns, as label sets."""
     codes = _check_groups(groups, n, strategy)
-    shape = getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
+    shape = _shape(y)
     if len(shape) != 2 or shape[1] < 2:
         labels = _check_classes(y.toarray() if sparse.issparse(y) else y, n)
         _check_spread(labels, codes)
@@ -3400,6 +3517,18 @@ def _check_supervision(y: Any, groups: Any, n: int, strategy: str) -> _Supervisi
     return _LabelSets(Y, codes)
 
 
+def _check_target(y: Any, n: int) -> _Array:
+    """Return one number for each row."""
+    shape = _shape(y)
+    if len(shape) == 2 and shape[1] > 1:
+        raise ValueError(f"y must be 1-D, one number a row; got shape {shape}. {_SEVERAL_TARGETS}")
+    return _check_array(_check_labels(y, n), "y", 1)
+
+
+def _shape(y: Any) -> tuple[int, ...]:
+    return getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
+
+
 def _check_label_sets(y: Any, n: int) -> Any:
     """Return a sparse matrix of 0 and 1."""
     try:
@@ -3409,7 +3538,8 @@ def _check_label_sets(y: Any, n: int) -> Any:
     if Y.shape[0] != n or not np.isin(Y.data, (0, 1)).all():
         extremes = np.unique(Y.data)[[0, -1]] if Y.nnz else 0
         seen = f"shape {Y.shape} and values such as {extremes}"
-        raise ValueError(f"y must have {n} rows of 0 and 1; got {seen}. {_LABEL_SETS}")
+        advice = _advice_for_columns(Y.data)
+        raise ValueError(f"y must have {n} rows of 0 and 1; got {seen}. {advice}")
     if not any(1 < count < n for count in Y.sum(axis=0)):
         raise ValueError("y needs a label that two or more rows have, but not all")
     return Y

@@ -78,6 +78,7 @@ __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transf
 _Array = NDArray[Any]
 _Seed = int | np.random.Generator | None
 _Callback = Callable[["_Progress"], object] | None
+_Distances = Callable[[Any], tuple[_Array, _Array]]  # gives some rows' distances, and their noise
 _Regularizer = Callable[[_Array], tuple[float, _Array]]
 
 #: ``fit(X, y, **PAPER)`` is the setting of sections 3.3 and 4, except that it starts from
@@ -115,7 +116,9 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**options)(function)
 
 
-# ======== 1. The friendly functions ========================================================
+# ======== 1. The public functions ==========================================================
+
+# ---- The friendly ones, whose defaults need no tuning
 
 
 def fit(
@@ -155,9 +158,8 @@ def fit(
     solver, loss, regularizer, max_iter, block_size
         As in `solve`.
     tol : float, optional
-        As in `solve`. The pairs are only a sample, so by default "random" takes a loose
-        0.01, and "nearest" makes just 5 rounds after its last pick (30 if online),
-        or fewer with no warning if `max_iter` comes first.
+        As in `solve`. The pairs are only a sample, so the default is a loose 0.1, with no warning
+        if `max_iter` comes first. With "random" it is 0.01.
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. "random"
@@ -190,25 +192,23 @@ def fit(
     Returns
     -------
     M : (d, d) ndarray
-        Symmetric and positive semidefinite, in the units of X.
+        Symmetric and positive semidefinite, in the units of X. Above 384 columns, or with fewer
+        rows than columns, "nearest" learns in at most 384 leading directions, and outside them
+        only weighs the columns. With an `init` it learns in all directions.
     """
     data = _check_table(X)
     _check_choice(strategy, "strategy", "nearest", "random")
     labels = _check_classes(y, len(data))
     classes = _Classes(labels, _check_groups(groups, len(data), strategy))
     _check_spread(labels, classes.groups)
-    if strategy == "random":
-        gamma = _PAPER_GAMMA if gamma is None else gamma
-        tol = _PAPER_TOL if tol is None else tol
-    elif gamma is None:
-        gamma = _NEAREST_GAMMA / data.shape[1] ** _GAMMA_POWER
+    if gamma is not None:
+        _check_number(gamma, "gamma", 0)
+    if strategy == "random" and tol is None:
+        tol = _PAPER_TOL
     method = _check_method(solver, loss, regularizer, block_size)
-    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-
-    if strategy == "random":
-        M = _fit_random(data, classes, init, standardize, plan)
-    else:
-        M = _fit_nearest(data, classes, init, standardize, plan)
+    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
+    fit_by_strategy = _fit_random if strategy == "random" else _fit_nearest
+    M = fit_by_strategy(data, classes, init, standardize, gamma, plan)
     _warn_if_zero(M)
     return M
 
@@ -266,12 +266,12 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, similar)
     if regularizer is None:
         regularizer = "frobenius" if solver == "online" else "logdet"
+    if gamma is not None:
+        _check_number(gamma, "gamma", 0)
     method = _check_method(solver, loss, regularizer, block_size)
     tol = _check_number(tol, "tol")
-    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    M = _fit_given(
-        data, given, similar, b, init, standardize, plan.given_gamma if gamma else None, plan
-    )
+    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
+    M = _fit_given(data, given, similar, b, init, standardize, gamma, plan)
     _warn_if_zero(M)
     return M
 
@@ -304,9 +304,7 @@ def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     return data @ _components(C, norms).T
 
 
-# ======== 2. The paper =====================================================================
-
-# ---- The Cayley step (section 2)
+# ---- The literal ones: each checks its input, and adds nothing to the equations
 
 
 def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
@@ -322,26 +320,6 @@ def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
     return _cayley(point, gradient, _check_number(tau, "tau"))
 
 
-def _cayley(U: _Array, G: _Array, tau: float) -> _Array:
-    d, p = U.shape
-    if 2 * p < d:  # A acts only in the span of U and G, so take the step in a basis of that
-        basis, both = np.linalg.qr(np.hstack([U, G]))
-        return basis @ _cayley(both[:, :p], both[:, p:], tau)
-    GU = G @ U.T
-    half = tau / 2 * (GU - GU.T)
-    return _orthonormal(np.linalg.solve(np.eye(d) + half, U - half @ U))  # equation (1)
-
-
-def _orthonormal(U: _Array) -> _Array:
-    """Remove the drift that rounding leaves in U'U, by one Newton step."""
-    return U @ (1.5 * np.eye(U.shape[1]) - 0.5 * (U.T @ U))
-
-
-# ---- The problem: equations (2) and (3) of section 3.2, and (7) of section 5
-
-_Z_PIECE = 2**19  # entries of Z that are worked on at a time
-
-
 def solve(
     Z: ArrayLike,
     similar: ArrayLike,
@@ -353,7 +331,7 @@ def solve(
     loss: str = "squared_hinge",
     regularizer: str | _Regularizer = "frobenius",
     max_iter: int = 5000,
-    tol: float = 3e-5,
+    tol: float | None = None,
     block_size: int | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
@@ -386,8 +364,9 @@ def solve(
     max_iter : int
         The most rounds; a round of the online solver is one pass over the pairs.
         Running out of them gives a RuntimeWarning.
-    tol : float
-        Stop once the objective falls by less than this share in 5 rounds (30 online).
+    tol : float, optional
+        Stop once the objective has moved by less than this share in 2 rounds (10 online). By
+        default it is 0.00001, and 0.003 online.
     block_size : int, optional
         For the online solver, step in disjoint blocks of this many rows: equation (6).
     n_jobs, random_state, verbose, callback
@@ -403,216 +382,176 @@ def solve(
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
     is_similar = _check_similar(similar, "similar", m)
+    b = _check_targets(targets, is_similar)
     method = _check_method(solver, loss, regularizer, block_size)
-    tol = _check_number(tol, "tol")
-    plan = _Plan(method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
+    if tol is None:
+        tol = _ONLINE_TOL if method.is_online else _BATCH_TOL
+    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
     p = min(plan.rank or d, d)
     _check_width(p)
 
     s = np.where(is_similar, 1.0, -1.0)
-    b = _check_targets(targets, is_similar)
-    problem = _Problem(differences, s, b, plan.given_gamma, plan)
-    U, w = _start(problem, p)
-    return _minimize(problem, U, w, frame=None)
+    problem = _Problem(differences, s, b, _check_number(gamma, "gamma", 0), method, tol)
+    U, w = _start(problem, p, plan.rng)
+    return _largest_first(*_minimize(problem, U, w, plan, _Watch(plan, _largest_first)))
 
 
-def _frobenius(w: _Array) -> tuple[float, _Array]:
-    return np.sum((w - 1) ** 2), 2 * (w - 1)
+# ======== 2. The paper =====================================================================
+
+# This part takes arrays and numbers. Of the rest of the file it needs only `_jit` and the small
+# helpers at the top of part 4.
+
+# ---- The Cayley step (section 2)
 
 
-def _logdet(w: _Array) -> tuple[float, _Array]:
-    return np.sum(w - np.log(w) - 1), 1 - 1 / w
+def _cayley(U: _Array, G: _Array, tau: float) -> _Array:
+    """Equation (1): move U a step tau against the gradient G."""
+    d, p = U.shape
+    if 2 * p < d:  # A acts only in the span of U and G, so take the step in a basis of that
+        basis, both = np.linalg.qr(np.hstack([U, G]))
+        return basis @ _cayley(both[:, :p], both[:, p:], tau)
+    GU = G @ U.T
+    half = tau / 2 * (GU - GU.T)
+    return _orthonormal(np.linalg.solve(np.eye(d) + half, U - half @ U))  # equation (1)
 
 
-def _trace(w: _Array) -> tuple[float, _Array]:
-    return np.sum(w), np.ones(len(w))
+def _orthonormal(U: _Array) -> _Array:
+    """Remove the drift that rounding leaves in U'U, by one Newton step."""
+    return U @ (1.5 * np.eye(U.shape[1]) - 0.5 * (U.T @ U))
 
 
-_REGULARIZERS = {"frobenius": _frobenius, "logdet": _logdet, "trace": _trace}
+# ---- The problem (section 3.2)
 
 
-class _Problem(NamedTuple):
-    """Problem (3) or (7), as a function of w and of the pairs' distances.
-
-    At the optimum of (3) each slack is as near its target as the constraint allows, so
-    the slack term is gamma times the squared violations. The hinge of (7) is rounded into a
-    parabola over violations from 0 to `smoothing`. At 0 it is the true hinge, which has no
-    curvature, so a solver must smooth it before it calls `violated`.
-    """
-
-    Z: _Array  # may be float32, which halves the time and the memory
-    s: _Array
-    b: _Array
-    gamma: float
-    plan: _Plan  # the caller's keywords, and the random generator
-    smoothing: float = 0.0
-
-    def squares(self, U: _Array) -> _Array:
-        """Return Y**2, whose product with w is the pairs' distances."""
-        Y = _product(self.Z, U)
-        return np.square(Y, out=Y)
-
-    def regularize(self, w: _Array) -> tuple[float, _Array]:
-        """Return R and its gradient. Where either is infinite R is, so line searches back off."""
-        with np.errstate(all="ignore"):
-            value, gradient = self.plan.method.regularizer(w.copy())
-        if not np.isfinite(gradient).all():
-            value = np.inf
-        return float(value), np.asarray(gradient, dtype=float)
-
-    def objective(self, distances: _Array, w: _Array) -> float:
-        r = np.maximum(self.s * (distances - self.b), 0)
-        if not self.plan.method.is_hinge:
-            loss = np.sum(r * r)  # equation (3)
-        elif self.smoothing == 0:
-            loss = np.sum(r)  # equation (7)
-        else:
-            inner = np.minimum(r, self.smoothing)
-            loss = np.sum(r - inner + inner * inner / (2 * self.smoothing))
-        return self.regularize(w)[0] + self.gamma * float(loss)
-
-    def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
-        """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
-        violations = self.s * (distances - self.b)
-        all_violators = np.flatnonzero(violations > 0)
-        for piece in _pieces(len(all_violators), _Z_PIECE // self.Z.shape[1]):
-            violators = all_violators[piece]
-            r = violations[violators]
-            if self.plan.method.is_hinge:
-                slope = np.minimum(r / self.smoothing, 1)
-                curvature = (r < self.smoothing) / self.smoothing
-            else:
-                slope = 2 * r
-                curvature = np.full(len(r), 2.0)
-            yield violators, self.gamma * self.s[violators] * slope, self.gamma * curvature
-
-
-class _State(NamedTuple):
-    """A metric, with what it makes of the problem's pairs."""
-
-    U: _Array
-    w: _Array
-    distances: _Array
-    objective: float
-
-
-def _minimize(
-    problem: _Problem, U: _Array, w: _Array, frame: _Frame | None, first_round: int = 1
-) -> Any:
-    """Make rounds until the solver is done or the caller stops.
-
-    Returns M in the caller's units, or ``(U, w)`` if there is no frame to give those.
-    """
-    plan = problem.plan
-    solver = _solver(problem, U, w)
-    for number in range(first_round, plan.max_iter + 1):
-        state = solver.make_round()
-        if plan.report.is_wanted:
-            result = _result(state, frame)
-            if plan.report.stops(number, result, state.objective):
-                return result
-        if solver.is_done:
-            return _result(state, frame)
-    _warn_of_no_settling(plan)
-    return _result(state, frame)
-
-
-def _solver(problem: _Problem, U: _Array, w: _Array) -> _Online | _Batch:
-    """Start a solver. Its `make_round` returns a new state, and sets `is_done`."""
-    if problem.plan.method.is_online:
-        return _Online(problem, U, w)
-    return _Batch(problem, U, w)
-
-
-def _result(state: _State, frame: _Frame | None) -> Any:
-    if frame is not None:
-        return frame.metric(state.U, state.w)
-    largest_first = np.argsort(-state.w, kind="stable")
-    return state.U[:, largest_first], state.w[largest_first]
-
-
-def _has_stalled(history: list[float], window: int, tol: float | None) -> bool:
-    """Tell whether the last `window` rounds have gained too little to go on."""
-    if len(history) <= window:
-        return False
-    if tol is None:  # the default fit: its pairs are only a sample, so one window is enough
-        return True
-    gain = history[-window - 1] - history[-1]
-    return gain <= tol * abs(history[-1])
+def _objective(distances: _Array, w: _Array, s: _Array, b: _Array, gamma: float) -> float:
+    """Equation (3), with w0 = 1 and each slack xi as near its target b as its constraint allows."""
+    violations = np.maximum(s * (distances - b), 0)
+    return float(np.sum((w - 1) ** 2) + gamma * np.sum(violations**2))
 
 
 # ---- The algorithm (section 3.3)
 
-_ONLINE_WINDOW = 30  # epochs over which the objective must have settled
-_FASTER = 1.05  # what tau is multiplied by after an epoch that helped
-_SLOWER = 0.7  # and after one that did not
+_ONLINE_WINDOW = 10  # epochs over which the objective must have settled; fewer agree by chance
+_SWEEPS = 3  # of equation (4) alone before each epoch; more cost time, and gain nothing
+_FIRST_TAU = 2.0  # times the safe one: large steps find the axes, and small ones then settle them
+_FASTER = 1.02  # what tau is multiplied by after an epoch that helped
+_SLOWER = 0.93  # and after one that did not; a quicker fall freezes U short of the optimum
 _PIECE_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
 _PIECE_PAIRS = 4096  # the most that a kernel gets, however small U is
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
+_Watcher = Callable[[_Array, _Array, float], bool]  # is shown U, w and the objective; True stops
 
-class _Online:
-    """Alternate (4) and (5) over the pairs. A round is an epoch, and gives the best state so far.
 
-    The multipliers go stale as U turns, so each epoch ends by solving for w on all pairs with U
-    fixed. `_solve_w`, of part 3, does that.
+def _algorithm_1(
+    Z: _Array,
+    s: _Array,
+    b: _Array,
+    U: _Array,
+    *,
+    gamma: float,
+    k: int,
+    max_iter: int,
+    tol: float,
+    rng: np.random.Generator,
+    n_jobs: int = 1,
+    watch: _Watcher | None = None,
+) -> tuple[_Array, _Array]:
+    """The algorithm of section 3.3, in blocks of k rows of U; return the best U and w.
+
+    An epoch takes steps (4) and (5) for every pair. Inside this loop w is not clipped: an entry
+    below 0 counts as 0, and stays so until the steps have made up the rest.
     """
+    lambdas = np.zeros(len(Z))
+    w, objective = _fixed_u_steps(Z, s, b, U, lambdas, gamma, rng)
+    tau = _FIRST_TAU * _safe_tau(Z, U, w, gamma)
+    history = [objective]
+    best = U, w.clip(0)
+    for _ in range(max_iter):
+        U = _epoch(Z, s, b, U, w, lambdas, gamma, tau, k, rng, n_jobs)
+        w, objective = _fixed_u_steps(Z, s, b, U, lambdas, gamma, rng)
 
-    def __init__(self, problem: _Problem, U: _Array, w: _Array) -> None:
-        self.problem = problem
-        self.state = _solve_w(problem, U, w)
-        self.best = self.state
-        self.history = [self.best.objective]
-        self.is_done = False
-
-        # Turning U changes a pair's distance at a rate of up to |z| |Mz|, which sets a safe tau.
-        w = self.state.w
-        squared_rates = _squared_norms(problem.Z) * _product(problem.squares(U), w**2)
-        curvature = 8 * problem.gamma * float(squared_rates.mean()) + 4 * w.max() ** 2
-        self.tau = 1 / (curvature + _NEGLIGIBLE)
-
-    def make_round(self) -> _State:
-        U, w = _epoch(self.problem, self.state, self.tau)
-        state = _solve_w(self.problem, U, w)
-        self.tau *= _FASTER if state.objective < self.state.objective else _SLOWER
-        self.state = state
-        if state.objective < self.best.objective:
-            self.best = state
-        self.history.append(self.best.objective)
-        self.is_done = _has_stalled(self.history, _ONLINE_WINDOW, self.problem.plan.tol)
-        return self.best
+        tau *= _FASTER if objective < history[-1] else _SLOWER
+        if objective < min(history):
+            best = U, w.clip(0)
+        history.append(objective)
+        if watch and watch(*best, min(history)):
+            break
+        if _has_settled(history, _ONLINE_WINDOW, tol):
+            break
+    return best
 
 
-def _epoch(problem: _Problem, state: _State, tau: float) -> tuple[_Array, _Array]:
-    """Visit every pair once, in random order; return U and w."""
-    plan = problem.plan
-    gamma = problem.gamma
-    m, d = problem.Z.shape
-    k = min(int(plan.method.block_size or d), d)
-    U = np.array(state.U, order="C")
+def _has_settled(history: list[float], window: int, tol: float) -> bool:
+    """Tell whether the objective has moved by at most the share `tol` in the last rounds."""
+    recent = history[-window - 1 :]
+    return len(history) > window and max(recent) - min(recent) <= tol * abs(history[-1])
 
-    # The KKT conditions of (4) give each pair's lambda, and from those w, which is then clipped
-    # at 0. The steps move the unclipped w, so a w of 0 stays 0 until they have made up the rest.
-    lambdas = 2 * gamma * np.maximum(problem.s * (state.distances - problem.b), 0)
-    by_kkt = 1 - _product(problem.squares(U).T, lambdas * problem.s) / 2
-    unclipped_w = np.where(state.w > 0, state.w, np.minimum(by_kkt, 0))
 
-    order = plan.rng.permutation(m)
-    for piece in _pieces(m, min(_PIECE_WORK // U.size, _PIECE_PAIRS)):
-        chosen = order[piece]
-        Z = _floats(problem.Z[chosen])
-        s = problem.s[chosen]
-        b = problem.b[chosen]
-        shuffles = np.tile(np.arange(d), (len(Z), 1))  # each pair cuts its line of this into blocks
+def _safe_tau(Z: _Array, U: _Array, w: _Array, gamma: float) -> float:
+    """Return 1 over a typical pair's curvature. Turning U changes z'Mz at a rate of |z| |Mz|."""
+    w = w.clip(0)
+    squared_rates = _squared_norms(Z) * _squared_norms(Z @ U * w)
+    return 1 / (8 * gamma * squared_rates.mean() + 4 * w.max() ** 2 + _NEGLIGIBLE)
+
+
+def _fixed_u_steps(
+    Z: _Array,
+    s: _Array,
+    b: _Array,
+    U: _Array,
+    lambdas: _Array,
+    gamma: float,
+    rng: np.random.Generator,
+) -> tuple[_Array, float]:
+    """Take steps (4) alone, which change `lambdas`; return w and the objective.
+
+    Each pair's share in w went stale as U turned, so w is first summed anew.
+    """
+    Y = Z @ U
+    squares = Y * Y
+    w = 1 - (lambdas * s) @ squares / 2  # the KKT condition of (4)
+    for _ in range(_SWEEPS):
+        _sweep(w, Y, s, b, lambdas, gamma, rng.permutation(len(Z)))
+    return w, _objective(squares @ w.clip(0), w.clip(0), s, b, gamma)
+
+
+@_jit
+def _sweep(
+    w: _Array, Y: _Array, s: _Array, b: _Array, lambdas: _Array, gamma: float, order: _Array
+) -> None:
+    for t in order:
+        lambdas[t] = _kkt_step(w, Y[t], s[t], b[t], lambdas[t], gamma)
+
+
+def _epoch(
+    Z: _Array,
+    s: _Array,
+    b: _Array,
+    U: _Array,
+    w: _Array,
+    lambdas: _Array,
+    gamma: float,
+    tau: float,
+    k: int,
+    rng: np.random.Generator,
+    n_jobs: int,
+) -> _Array:
+    """Visit every pair once, in random order; change w and `lambdas`, and return the new U."""
+    d = len(U)
+    U = np.array(U, order="C")
+    pair_steps = _pair_steps
+    if k < d and n_jobs > 1 and U.size >= _THREAD_WORK:
+        pair_steps = partial(_pair_steps_on_threads, threads=n_jobs)
+
+    order = rng.permutation(len(Z))
+    for piece in _pieces(len(Z), min(_PIECE_WORK // U.size, _PIECE_PAIRS)):
+        pairs = order[piece]
+        shuffles = np.tile(np.arange(d), (len(pairs), 1))  # each pair cuts its line into blocks
         if k < d:  # a block keeps its H'H, so a fixed partition would stall
-            shuffles = plan.rng.permuted(shuffles, axis=1)
-        if k < d and plan.n_jobs > 1 and U.size >= _THREAD_WORK:
-            _pair_steps_on_threads(
-                U, unclipped_w, Z, s, b, lambdas[chosen], shuffles, k, gamma, tau, plan.n_jobs
-            )
-        else:
-            _pair_steps(U, unclipped_w, Z, s, b, lambdas[chosen], shuffles, k, gamma, tau)
-    return _orthonormal(U), np.maximum(unclipped_w, 0)
+            shuffles = rng.permuted(shuffles, axis=1)
+        pair_steps(U, w, Z, s, b, lambdas, pairs, shuffles, k, gamma, tau)
+    return _orthonormal(U)
 
 
 @_jit
@@ -623,20 +562,21 @@ def _pair_steps(
     s: _Array,
     b: _Array,
     lambdas: _Array,
+    pairs: _Array,
     shuffles: _Array,
     k: int,
     gamma: float,
     tau: float,
 ) -> None:
-    """Section 3.3, a pair at a time and in place. A w below 0 counts as 0."""
-    for t in range(len(Z)):
-        z = Z[t]
-        Uz = _project(U, z)
-        lam = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)  # equation (4)
-        if lam > 0:
-            g = _pair_gradient(w, Uz, s[t], lam)  # of equation (5)
+    """Alternate between w and U, a pair at a time and in place."""
+    for number, t in enumerate(pairs):
+        Uz = _project(U, Z[t])
+        lambdas[t] = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)  # equation (4)
+        if lambdas[t] > 0:
+            g = _pair_gradient(w, Uz, s[t], lambdas[t])  # of equation (5)
             for start in range(0, len(U), k):  # with k = d, the one block is all of U
-                _rotate(U, shuffles[t, start : start + k], z, g, tau)  # equations (6) and (1)
+                K = shuffles[number, start : start + k]
+                _rotate(U, K, Z[t], g, tau)  # equations (6) and (1)
 
 
 @_jit
@@ -727,6 +667,7 @@ def _pair_steps_on_threads(
     s: _Array,
     b: _Array,
     lambdas: _Array,
+    pairs: _Array,
     shuffles: _Array,
     k: int,
     gamma: float,
@@ -735,15 +676,14 @@ def _pair_steps_on_threads(
 ) -> None:
     """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
     with ThreadPoolExecutor(threads) as pool:
-        for t in range(len(Z)):
-            z = Z[t]
-            Uz = _project(U, z)
-            lam = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)
-            if lam > 0:
-                g = _pair_gradient(w, Uz, s[t], lam)
-                blocks = [shuffles[t, start : start + k] for start in range(0, len(U), k)]
+        for number, t in enumerate(pairs):
+            Uz = _project(U, Z[t])
+            lambdas[t] = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)
+            if lambdas[t] > 0:
+                g = _pair_gradient(w, Uz, s[t], lambdas[t])
+                blocks = [shuffles[number, start : start + k] for start in range(0, len(U), k)]
                 shares = [blocks[thread::threads] for thread in range(threads)]
-                list(pool.map(partial(_rotate_blocks, U, z, g, tau), shares))
+                list(pool.map(partial(_rotate_blocks, U, Z[t], g, tau), shares))
 
 
 def _rotate_blocks(U: _Array, z: _Array, g: _Array, tau: float, blocks: list[_Array]) -> None:
@@ -751,33 +691,19 @@ def _rotate_blocks(U: _Array, z: _Array, g: _Array, tau: float, blocks: list[_Ar
         _rotate(U, K, z, g, tau)
 
 
-# ---- The experiments' pairs (section 4): strategy="random"
+# ---- The experiments' pairs (section 4)
 
 _PAPER_PAIRS = 900  # table 1
-_PAPER_ROWS = 4096  # that they are drawn from
-_PAPER_GAMMA = 1000.0
-_PAPER_TOL = 0.01
 _TARGET_PERCENTILES = (1, 99)  # of all distances; the targets of the two kinds of pair
 
 
-def _fit_random(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
-    """Solve on random pairs, half of each kind, with percentile targets and a random U."""
-    frame = _frame(_by_column(_standard_deviation, X), init, standardize)
-    sample = classes.draw(_PAPER_ROWS, plan.rng)
-    E = frame.coordinates(_centred(X[sample.rows]))
-    d = E.shape[1]
-
-    anchors, classmates, others = _random_triplets(sample.labels, _PAPER_PAIRS, plan.rng).T
+def _random_pairs(X: _Array, y: _Array, rng: np.random.Generator) -> tuple[_Array, _Array, _Array]:
+    """Draw pairs, half of each kind, from rows that are sorted by class; return Z, s and b."""
+    anchors, classmates, others = _random_triplets(y, _PAPER_PAIRS, rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
-    Z = E[anchors] - E[np.where(similar, classmates, others)]
-    near_target, far_target = _distance_percentiles(E, _TARGET_PERCENTILES, plan.rng)
-    b = np.where(similar, near_target, far_target)
-    unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
-    problem = _per_pair(Z / np.sqrt(unit), similar, b / unit, plan.given_gamma, plan, d)
-
-    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
-    U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
-    return _minimize(problem, U, np.ones(p), frame)
+    Z = X[anchors] - X[np.where(similar, classmates, others)]
+    near_target, far_target = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
+    return Z, np.where(similar, 1.0, -1.0), np.where(similar, near_target, far_target)
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -791,65 +717,69 @@ _SAMPLE_ROWS = 1792  # among which neighbours are sought
 _ANCHORS = 1024  # those of them whose neighbours are sought
 _PICKS = 6  # times that pairs are picked
 _PAIRS = 2  # of each kind for an anchor: the first of its `_NEIGHBOURS`
+_NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share below and above an anchor's own radius
 _EVENNESS = 0.7  # see `_nearest_pairs`
-_COLUMN_LIMIT = 0.1  # see `_weigh_columns`
+_COLUMN_RATE = 0.04  # see `_weigh_columns`; more would raise categories that mean nothing
 _LEAST_PICKING_RANK = 32
 
 
 class _Pairs(NamedTuple):
     Z: _Array
-    similar: _Array
+    s: _Array
     b: _Array
 
 
-def _fit_nearest(X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan) -> _Array:
+def _fit_nearest(
+    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float | None, plan: _Plan
+) -> _Array:
     """Add near pairs under the current metric, make one round, and again; then solve.
 
     Earlier pairs are kept, so that the rows which one round pushed apart do not return.
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
     d = X.shape[1]
-    frame = _weighed_frame(X, classes, init, standardize, plan)
+    gamma = gamma or _NEAREST_GAMMA / d**_GAMMA_POWER
+    frame = _weighed_frame(X, classes, init, standardize, gamma, plan)
 
     # These rows make no pairs. They tell the data's rank, and which directions `_cut` keeps.
     E = frame.coordinates(_centred(X[_draw(classes, plan.rng).rows]))
     p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     picking_rank = min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1])
+    watch = _Watch(plan, lambda U, w: frame.metric(*_cut(U, w, E, p)))
 
     picks = [_nearest_pairs(X, _draw(classes, plan.rng), frame, None, plan.n_jobs)]
-    problem = _joined_problem(picks, plan, d)
-    U, w = _start(problem, picking_rank)
-
-    for number in range(1, _PICKS):
-        state = _solver(problem, U, w).make_round()  # new pairs make a new problem each time
-        U = state.U
-        w = state.w
-        if plan.report.is_wanted:
-            M = frame.metric(*_cut(U, w, E, p))
-            if plan.report.stops(number, M, state.objective):
-                return M
-        if number == plan.max_iter:
-            _warn_of_no_settling(plan)
-            return frame.metric(*_cut(U, w, E, p))
-        picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, state, plan.n_jobs))
-        problem = _joined_problem(picks, plan, d)
-
-    # The pairs now stay as they are, and the loop of part 2 makes the remaining rounds.
-    U, w = _cut(U, w, E, p)
-    return _minimize(problem, U, w, frame, first_round=_PICKS)
+    problem = _per_pair(*_joined(picks), gamma * d, plan)
+    U, w = _start(problem, picking_rank, plan.rng)
+    for _ in range(1, _PICKS):
+        U, w = _minimize(problem, U, w, plan, watch, rounds=1)
+        if watch.is_over:
+            return watch.result(U, w)
+        factor = U * np.sqrt(w) if w.any() else None
+        picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, factor, plan.n_jobs))
+        problem = _per_pair(*_joined(picks), gamma * d, plan)
+    return watch.result(*_minimize(problem, *_cut(U, w, E, p), plan, watch))
 
 
 def _weighed_frame(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, plan: _Plan
+    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float, plan: _Plan
 ) -> _Frame:
     """Choose M0: `init`, or else the columns' scale, weighed by how they part the classes."""
-    scale = _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X)
-    if standardize and init is None:
-        limit = _COLUMN_LIMIT * min(plan.given_gamma, 1)  # as gamma vanishes, labels must not count
+    frame = _usual_frame(X, init, standardize, plan.rng)
+    if init is not None:
+        return frame
+    scale = frame.scale
+    if standardize:
+        rate = _COLUMN_RATE * min(gamma, 1)  # as gamma vanishes, labels must not count
         for _ in range(_COLUMN_TESTS):
-            scale = _weigh_columns(X, [_draw(classes, plan.rng)], scale, limit, plan.n_jobs)
-    return _frame(scale, init, standardize).within_span(X, plan.rank)
+            scale = _weigh_columns(X, [_draw(classes, plan.rng)], scale, rate, plan.n_jobs)
+
+    directions = _direction_count(X, max(_MOST_DIRECTIONS, plan.rank or 0))
+    if directions is None:
+        return _Frame(scale)
+    sample = classes.draw(_SVD_ROWS, plan.rng)
+    span = _parting_basis(_standardized(X[sample.rows], scale), sample.labels, directions, plan.rng)
+    return _narrowed_frame(scale, span, np.eye(span.shape[1]), has_outside=plan.rank is None)
 
 
 def _draw(classes: _Classes, rng: np.random.Generator) -> _Sample:
@@ -860,55 +790,48 @@ def _draw(classes: _Classes, rng: np.random.Generator) -> _Sample:
 
 
 def _nearest_pairs(
-    X: _Array, sample: _Sample, frame: _Frame, state: _State | None, n_jobs: int
+    X: _Array, sample: _Sample, frame: _Frame, factor: _Array | None, n_jobs: int
 ) -> _Pairs:
-    """Pair anchors with their nearest rows of both kinds, under the state's metric or M0.
+    """Pair anchors with their nearest rows of both kinds, under M0 or the metric so far.
 
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
     framed = frame.coordinates(_centred(X[sample.rows]))
     framed = _centred(framed)
     framed /= _largest_size(framed)
-    E = framed
-    if state is not None and state.w.any():
-        E = framed @ (state.U * np.sqrt(state.w))
-    _, neighbours = _search(_Space(E, sample, n_jobs))
-    found = neighbours.found
-    P = neighbours.distances[:, _SIMILAR]
-    Q = neighbours.distances[:, _DISSIMILAR]
-    last_partner = P[:, :_PAIRS].max(axis=1, where=found[:, _SIMILAR, :_PAIRS], initial=0)
-    radius = (last_partner + Q[:, 0]) / 2
+    E = framed if factor is None else framed @ factor
+    neighbours = _search(E, sample, n_jobs)[1].with_both_kinds()
+    anchors = neighbours.anchors
+    near = neighbours.near
+    P, Q = _lengths(E, anchors, near)  # 0 where there is no such row
+    radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
-    is_trusted = P[:, 0] <= Q.max(axis=1, where=found[:, _DISSIMILAR], initial=0)
+    is_trusted = P[0] <= Q.max(axis=0)
     if not is_trusted.any():  # one pair that any metric meets
-        return _Pairs(np.zeros((1, framed.shape[1]), np.float32), np.ones(1, bool), np.ones(1))
+        return _Pairs(np.zeros((1, framed.shape[1]), np.float32), np.ones(1), np.ones(1))
     # One with a wild radius may hold a code such as -9999.
     is_trusted &= radius <= _WILD**2 * np.median(radius[is_trusted])
-    anchors = neighbours.anchors[is_trusted]
-    near = neighbours.near[is_trusted]
-    found = found[is_trusted]
-    radius = radius[is_trusted]
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
     # loss. Adding the median keeps anchors in crowded places from ruling it instead.
-    unit = _EVENNESS * radius + np.median(radius)
-    unit *= np.mean(radius / unit)  # the radii now average 1 in their units
+    unit = _EVENNESS * radius + np.median(radius[is_trusted])
+    unit *= np.mean(radius / unit, where=is_trusted)  # the radii now average 1 in their units
 
-    a, kind, nth = np.nonzero(found[:, :, :_PAIRS])  # pair by pair: whose neighbour, and which
+    kind, nth, a = np.nonzero(
+        neighbours.found[:, :_PAIRS] & is_trusted
+    )  # pair by pair: which, and whose
     first = framed[anchors[a]]
-    second = framed[near[a, kind, nth]]
-    Z = (first - second) / np.sqrt(unit[a, None])
-    similar = kind == _SIMILAR
-    b = np.where(similar, 1 - _GAP, 1 + _GAP) * (radius / unit)[a]
-    return _Pairs(Z.astype(np.float32), similar, b)
+    second = framed[near[kind, nth, a]]
+    Z = first - second
+    Z /= np.sqrt(unit[a, None])
+    s = np.where(kind == _SIMILAR, 1.0, -1.0)
+    b = (1 - _GAP * s) * (radius / unit)[a]
+    return _Pairs(Z.astype(np.float32), s, b)
 
 
-def _joined_problem(picks: list[_Pairs], plan: _Plan, d: int) -> _Problem:
-    Z = np.concatenate([pick.Z for pick in picks])
-    similar = np.concatenate([pick.similar for pick in picks])
-    b = np.concatenate([pick.b for pick in picks])
-    return _per_pair(Z, similar, b, plan.given_gamma, plan, d)
+def _joined(picks: list[_Pairs]) -> _Pairs:
+    return _Pairs(*map(np.concatenate, zip(*picks, strict=True)))
 
 
 def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
@@ -921,9 +844,95 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
     return U, singular_values**2
 
 
+# ---- Problems (3) and (7), with any regulariser
+
+_Z_PIECE = 2**19  # entries of Z that are worked on at a time; they stay in the cache
+
+
+def _frobenius(w: _Array) -> tuple[float, _Array]:
+    return np.sum((w - 1) ** 2), 2 * (w - 1)
+
+
+def _logdet(w: _Array) -> tuple[float, _Array]:
+    return np.sum(w - np.log(w) - 1), 1 - 1 / w
+
+
+def _trace(w: _Array) -> tuple[float, _Array]:
+    return np.sum(w), np.ones(len(w))
+
+
+_REGULARIZERS = {"frobenius": _frobenius, "logdet": _logdet, "trace": _trace}
+
+
+class _Problem(NamedTuple):
+    """Problem (3) or (7), as a function of w and of the pairs' distances.
+
+    At the optimum of (3) each slack is as near its target as the constraint allows, so
+    the slack term is gamma times the squared violations. The hinge of (7) is rounded into a
+    parabola over violations from 0 to `smoothing`. At 0 it is the true hinge, which has no
+    curvature, so a solver must smooth it before it calls `violated`.
+    """
+
+    Z: _Array  # may be float32, which halves the time and the memory
+    s: _Array
+    b: _Array
+    gamma: float
+    method: _Method
+    tol: float
+    smoothing: float = 0.0
+
+    def squares(self, U: _Array) -> _Array:
+        """Return Y**2, whose product with w is the pairs' distances."""
+        Y = _product(self.Z, U)
+        return np.square(Y, out=Y)
+
+    def regularize(self, w: _Array) -> tuple[float, _Array]:
+        """Return R and its gradient. Where either is infinite R is, so line searches back off."""
+        with np.errstate(all="ignore"):
+            value, gradient = self.method.regularizer(w.copy())
+        if not np.isfinite(gradient).all():
+            value = np.inf
+        return float(value), np.asarray(gradient, dtype=float)
+
+    def objective(self, distances: _Array, w: _Array) -> float:
+        r = np.maximum(self.s * (distances - self.b), 0)
+        if not self.method.is_hinge:
+            loss = np.sum(r * r)  # equation (3)
+        elif self.smoothing == 0:
+            loss = np.sum(r)  # equation (7)
+        else:
+            inner = np.minimum(r, self.smoothing)
+            loss = np.sum(r - inner + inner * inner / (2 * self.smoothing))
+        return self.regularize(w)[0] + self.gamma * float(loss)
+
+    def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
+        """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
+        violations = self.s * (distances - self.b)
+        all_violators = np.flatnonzero(violations > 0)
+        for piece in _pieces(len(all_violators), _Z_PIECE // self.Z.shape[1]):
+            violators = all_violators[piece]
+            r = violations[violators]
+            if self.method.is_hinge:
+                slope = np.minimum(r / self.smoothing, 1)
+                curvature = (r < self.smoothing) / self.smoothing
+            else:
+                slope = 2 * r
+                curvature = np.full(len(r), 2.0)
+            yield violators, self.gamma * self.s[violators] * slope, self.gamma * curvature
+
+
+class _State(NamedTuple):
+    """A metric, with what it makes of the problem's pairs."""
+
+    U: _Array
+    w: _Array
+    distances: _Array
+    objective: float
+
+
 # ---- The batch solver
 
-_BATCH_WINDOW = 5  # rounds over which the objective must have settled
+_BATCH_WINDOW = 2  # rounds over which the objective must have settled
 _FIRST_SMOOTHING = 0.15  # of the hinge, as a share of a distance plus a target
 _NARROWING = 0.3  # of that smoothing, each time the solver stalls
 _SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
@@ -935,58 +944,46 @@ _ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver
 _TRIES = 20  # of a line search
 _TAU_GROWTH = 1.5  # a search on U starts at this many times the last step,
 _LEAST_CUT = 0.1  # and each further try is at least this share of the one before
-_NEWTON_STEPS = 3
-_NEWTON_SHARE = 0.01  # those steps end at this share of `tol`, or at this if there is none,
-_LEAST_NEWTON_TOL = 1e-4  # but at no less than this
 _DIFFERENCE = 1e-6  # the relative step that measures R's curvature
 _DAMPING = 0.1  # bounds a Newton step where the objective is flat
 _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
 _LEAST_CURVATURE = 1e-9  # as a share of the mean one
 
 
-class _Batch:
+def _batch(
+    problem: _Problem, U: _Array, w: _Array, max_iter: int, watch: _Watcher
+) -> tuple[_Array, _Array]:
     """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
 
     The hinge is solved through ever narrower smoothings. A smoothed hinge lies below the
     true one, so the difference between the two bounds what further narrowing can gain.
     """
+    smoothed = problem
+    if problem.method.is_hinge:
+        size = float(np.mean(problem.b + _product(problem.squares(U), w)))
+        smoothed = problem._replace(smoothing=_FIRST_SMOOTHING * size + _NEGLIGIBLE)
+    state = _w_step(smoothed, U, w)
+    history = [state.objective]
+    tau = 1.0
+    for _ in range(max_iter):
+        if _has_settled(history, _BATCH_WINDOW, problem.tol):  # but the smoothing is too wide
+            smoothed = smoothed._replace(smoothing=_NARROWING * smoothed.smoothing)
+            state = _w_step(smoothed, state.U, state.w)
+            history = [state.objective]
+        state, tau = _u_step(smoothed, _align(smoothed, state), min(_TAU_GROWTH * tau, 1))
+        history.append(state.objective)
 
-    def __init__(self, problem: _Problem, U: _Array, w: _Array) -> None:
-        self.problem = problem
-        self.tau = 1.0
-        self.is_done = False
-        smoothing = 0.0
-        if problem.plan.method.is_hinge:
-            size = float(np.mean(problem.b + _product(problem.squares(U), w)))
-            smoothing = _FIRST_SMOOTHING * size + _NEGLIGIBLE
-        self.begin(smoothing, U, w)
-
-    def begin(self, smoothing: float, U: _Array, w: _Array) -> None:
-        """Start on the problem with this smoothing."""
-        self.smoothed = self.problem._replace(smoothing=smoothing)
-        self.state = _solve_w(self.smoothed, U, w)
-        self.history = [self.state.objective]
-        self.has_stalled = False
-
-    def make_round(self) -> _State:
-        if self.has_stalled:  # but it is not done, so the smoothing is too wide
-            self.begin(_NARROWING * self.smoothed.smoothing, self.state.U, self.state.w)
-        aligned = _align(self.smoothed, self.state)
-        self.state, self.tau = _u_step(self.smoothed, aligned, min(_TAU_GROWTH * self.tau, 1))
-        smoothed_objective = self.state.objective
-        true_objective = self.problem.objective(self.state.distances, self.state.w)
-
-        tol = self.problem.plan.tol
-        self.history.append(smoothed_objective)
-        self.has_stalled = _has_stalled(self.history, _BATCH_WINDOW, tol)
-        self.is_done = self.has_stalled
-        if tol is not None:
-            allowed = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE) * abs(true_objective)
-            self.is_done &= true_objective - smoothed_objective <= allowed
-        return self.state._replace(objective=true_objective)
+        objective = problem.objective(state.distances, state.w)
+        allowed = np.clip(_SMOOTHING_TOLS * problem.tol, *_SMOOTHING_RANGE) * abs(objective)
+        is_narrow = objective - state.objective <= allowed
+        if watch(state.U, state.w, objective):
+            break
+        if is_narrow and _has_settled(history, _BATCH_WINDOW, problem.tol):
+            break
+    return state.U, state.w
 
 
-def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
+def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array, _Array]:
     """Start at w = 1, with U along the eigenvectors of the loss's gradient in M.
 
     At low rank they are sought among the differences' leading directions, which keeps
@@ -998,7 +995,7 @@ def _start(problem: _Problem, p: int) -> tuple[_Array, _Array]:
     if count == d:
         basis = np.eye(d)
     else:
-        basis = problem.plan.rng.standard_normal((d, count))
+        basis = rng.standard_normal((d, count))
         for _ in range(_START_PASSES):
             basis = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))[0]
     distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
@@ -1030,26 +1027,16 @@ def _align(problem: _Problem, state: _State) -> _State:
     return state._replace(U=U)
 
 
-def _solve_w(problem: _Problem, U: _Array, w: _Array) -> _State:
-    """With U fixed, minimise over w >= 0 by Newton steps."""
+def _w_step(problem: _Problem, U: _Array, w: _Array) -> _State:
+    """With U fixed, take a Newton step in w >= 0, halved until it meets Armijo's rule."""
     squares = problem.squares(U)
-    tol = _NEWTON_SHARE
-    if problem.plan.tol is not None:
-        tol = max(_NEWTON_SHARE * problem.plan.tol, _LEAST_NEWTON_TOL)
-
     state = _state_at(problem, U, squares, w)
-    for _ in range(_NEWTON_STEPS):
-        gradient, step = _newton_step(problem, squares, state)
-        promise = -gradient @ step
-        for share in 0.5 ** np.arange(_TRIES):
-            trial = _state_at(problem, U, squares, np.maximum(state.w + share * step, 0))
-            if trial.objective <= state.objective - _ARMIJO * share * promise:
-                break
-        else:
-            return state
-        state = trial
-        if promise <= tol * abs(state.objective):
-            break
+    gradient, step = _newton_step(problem, squares, state)
+    promise = -gradient @ step
+    for share in 0.5 ** np.arange(_TRIES):
+        trial = _state_at(problem, U, squares, np.maximum(w + share * step, 0))
+        if trial.objective <= state.objective - _ARMIJO * share * promise:
+            return trial
     return state
 
 
@@ -1093,7 +1080,7 @@ def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Ar
 
 
 def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float]:
-    """Search along the Cayley curve (1) by Armijo's rule, solving for w at each try.
+    """Search along the Cayley curve (1) by Armijo's rule, with a step in w at each try.
 
     Returns the new state, and the tau that reached it.
     """
@@ -1110,12 +1097,12 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
         promise = tau * promise_per_tau  # the decrease, to first order
         if promise <= _rounding(problem.Z) * abs(state.objective):
             break
-        trial = _solve_w(problem, _cayley(U, G, tau), w)
+        trial = _w_step(problem, _cayley(U, G, tau), w)
         rise = trial.objective - state.objective
         if rise <= -_ARMIJO * promise:
             return trial, tau
         tau *= max(_LEAST_CUT, promise / (2 * (rise + promise)))  # a parabola's low point
-    return _solve_w(problem, U, w), 1.0
+    return _w_step(problem, U, w), 1.0
 
 
 def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
@@ -1178,22 +1165,23 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 
 _COLUMN_TESTS = 3  # rounds in which the columns are weighed
 _CHANCE = 3.0  # standard errors of evidence that are put down to chance
-_EVIDENCE_RATE = 0.08  # each further one changes a column's scale by this share
+_COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
 
 
 def _weigh_columns(
-    X: _Array, samples: list[_Sample], scale: _Array, limit: float, n_jobs: int
+    X: _Array, samples: list[_Sample], scale: _Array, rate: float, n_jobs: int
 ) -> _Array:
     """Return a scale that gives more weight to the columns that clearly part the classes.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
     number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. The logarithm of a scale changes by at most `limit`.
+    would fit the noise first. Each standard error beyond chance changes a scale by `rate`.
     """
     gains = []
     for sample in samples:
-        E, neighbours = _search(_Space(_standardized(X[sample.rows], scale), sample, n_jobs))
+        E, neighbours = _search(_standardized(X[sample.rows], scale), sample, n_jobs)
+        neighbours = neighbours.with_both_kinds()
         shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
         _add_squares(E, neighbours.anchors, neighbours.near, shares)
         shares /= shares.sum(axis=2, keepdims=True)
@@ -1204,7 +1192,7 @@ def _weigh_columns(
     standard_error = gain.std(axis=0, dtype=float) / np.sqrt(len(gain))
     t = gain.mean(axis=0, dtype=float) / (standard_error + _NEGLIGIBLE)
     evidence = t - t.clip(-_CHANCE, _CHANCE)
-    return scale / np.exp(np.clip(_EVIDENCE_RATE * evidence, -limit, limit))
+    return scale / np.exp(np.clip(rate * evidence, -_COLUMN_LIMIT, _COLUMN_LIMIT))
 
 
 @_jit
@@ -1213,17 +1201,46 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
     for a in range(len(anchors)):
         i = anchors[a]
         for kind in range(2):
-            for nth in range(near.shape[2]):
-                j = near[a, kind, nth]
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
                 for column in range(E.shape[1]):
                     difference = E[i, column] - E[j, column]
                     sums[a, kind, column] += difference * difference
 
 
-# ---- The leading directions
+# ---- The directions that wide rows are learned in, the same in both modules
 
-_MOST_DIRECTIONS = 384  # that a dense fit learns in
-_LEADING_PASSES = 2  # of the randomised SVD
+_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
+_SVD_ROWS = 4096  # that the directions are taken from, over ten for each
+_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
+_LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
+
+
+def _direction_count(X: _Array, most: int) -> int | None:
+    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
+    n, d = X.shape
+    return most if d > min(n, most) else None
+
+
+def _parting_basis(X: Any, labels: _Array, rank: int, rng: np.random.Generator) -> _Array:
+    """Return the leading directions of rows, sorted by class, whose classes are moved apart.
+
+    They favour the directions in which the classes differ. If the rows number no more than
+    `rank`, they span all the rows' differences.
+    """
+    return _truncated_svd(X, rank, partial(_parted, labels), _LEADING_PASSES, rng)
+
+
+def _parted(labels: _Array, X: _Array) -> _Array:
+    """Centre rows that are sorted by class, and move each class farther out along its mean."""
+    X = _less_its_mean(X)
+    _, starts, sizes = np.unique(labels, return_index=True, return_counts=True)
+    means = np.add.reduceat(X, starts) / sizes[:, None]
+    return X + _PARTING * np.repeat(means, sizes, axis=0)
+
+
+# ---- The leading directions of any rows
+
 _SPARE_DIRECTIONS = 10  # that it carries, so that a slow starter can join the leaders
 _LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
@@ -1246,10 +1263,6 @@ def _truncated_svd(
     return _leading_directions(sketch, rank)
 
 
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
-
-
 def _leading_directions(sketch: _Array, rank: int) -> _Array:
     """Return at most `rank` right singular vectors as columns, with fixed signs."""
     U, values, _ = np.linalg.svd(sketch.T, full_matrices=False)
@@ -1257,10 +1270,6 @@ def _leading_directions(sketch: _Array, rank: int) -> _Array:
     U = U[:, : min(rank, real_rank)]
     largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
     return U * np.sign(U[largest, np.arange(U.shape[1])])
-
-
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
 
 
 def _power(F: _Array, exponent: float) -> _Array:
@@ -1452,29 +1461,27 @@ def _fit_given(
     plan: _Plan,
 ) -> _Array:
     """Take as M0 what the pairs say in closed form, and solve from there."""
-    n, d = X.shape
-    frame = _frame(_starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X), init, standardize)
+    d = X.shape[1]
+    frame = _usual_frame(X, init, standardize, plan.rng)
     kinds = pairs[similar], pairs[~similar]
-    trust, in_dissimilar = _trust_in_pairs(X, *kinds, frame.scale, frame.basis, plan.rng)
+    in_similar, in_dissimilar = _trust_in_pairs(X, *kinds, frame.scale, frame.basis, plan.rng)
+    strength = in_similar * min(gamma or 1, 1)  # as a caller's gamma vanishes, so must learning
     if gamma is None:
         # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
         squared_pairs = 4 * (len(kinds[0]) + 1) * (len(kinds[1]) + 1)
         most_gamma = _MOST_GIVEN_GAMMA if in_dissimilar == 1 else _MINED_GAMMA
-        gamma = trust * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
-    else:
-        trust *= min(gamma, 1)  # as gamma vanishes, so must learning
+        gamma = in_similar * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
 
     if init is None:
-        most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets are meant
-        rank = most if d > min(n, most) else None
-        scale, U, F = _start_from_pairs(X, *kinds, frame.scale, standardize, rank, plan.rng)
-        scale = frame.scale * (scale / frame.scale) ** trust
-        frame = _narrowed_frame(scale, U, _power(F, trust / 2), has_outside=plan.rank is None)
+        most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets count all of z
+        directions = _direction_count(X, most)
+        scale, span, F = _start_from_pairs(
+            X, *kinds, frame.scale, standardize, directions, plan.rng
+        )
+        scale = frame.scale * (scale / frame.scale) ** strength
+        frame = _narrowed_frame(scale, span, _power(F, strength / 2), plan.rank is None)
 
-    pieces = _pieces(len(pairs), _Z_PIECE // d)
-    lengths = np.empty(len(pairs))
-    for piece in pieces:
-        lengths[piece] = _squared_norms(frame.coordinates(_differences(X, pairs[piece])))
+    lengths = np.concatenate([_squared_norms(Z) for _, Z in _framed_differences(X, pairs, frame)])
     if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
         units = np.where(lengths > 0, lengths, 1.0)
         b = units * np.where(similar, *_GIVEN_TARGETS)
@@ -1486,14 +1493,18 @@ def _fit_given(
         units = np.full(len(b), b.mean() or lengths.mean() or 1.0)  # which frees gamma of units
 
     dtype = np.float32 if np.mean(lengths / units) < _FLOAT32_RANGE else np.float64
-    parts = []
-    for piece in pieces:
-        Z = frame.coordinates(_differences(X, pairs[piece]))
-        parts.append((Z / np.sqrt(units[piece, None])).astype(dtype))
-    problem = _per_pair(np.concatenate(parts), similar, b / units, gamma, plan, d)
-    del parts  # as large as the problem
-    U, w = _start(problem, _lowered_rank(plan, problem.Z))
-    return _minimize(problem, U, w, frame)
+    Z = np.empty((len(pairs), frame.coordinates(X[:1]).shape[1]), dtype)
+    for piece, differences in _framed_differences(X, pairs, frame):
+        Z[piece] = differences / np.sqrt(units[piece, None])
+    problem = _per_pair(Z, np.where(similar, 1.0, -1.0), b / units, gamma * d, plan)
+    U, w = _start(problem, _lowered_rank(plan, Z), plan.rng)
+    return frame.metric(*_minimize(problem, U, w, plan, _Watch(plan, frame.metric)))
+
+
+def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tuple[slice, _Array]]:
+    """Yield the pairs' differences a piece at a time, as all of them in float64 may not fit."""
+    for piece in _pieces(len(pairs), _Z_PIECE // X.shape[1]):
+        yield piece, frame.coordinates(_differences(X, pairs[piece]))
 
 
 # ======== 4. Plumbing ======================================================================
@@ -1506,6 +1517,207 @@ def _fit_given(
 #   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
 #   _Space       A sample under one metric. It gives distances in pieces, and bounds their error.
 #   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
+
+# ---- Small helpers, the same in both modules
+
+_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
+_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
+_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
+
+
+def _pieces(n: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
+def _floats(X: Any) -> _Array:
+    """Return checked rows as C-ordered float64, which may be the caller's own array."""
+    return np.ascontiguousarray(X, dtype=float)
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
+    """
+    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
+    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+
+
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
+def _squared_norms(X: _Array) -> _Array:
+    return np.einsum("ij,ij->i", X, X)
+
+
+@_jit
+def _dot(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
+def _pairwise(X: _Array, Y: _Array) -> _Array:
+    """Return the squared distances from the rows of X to those of Y."""
+    left, right = _product_factors(X, Y)
+    return left @ right.T
+
+
+def _product_factors(X: _Array, Y: _Array) -> tuple[_Array, _Array]:
+    """Write |x|^2 + |y|^2 - 2 x'y as one inner product; return the rows for each side."""
+    xx = _squared_norms(X)
+    yy = _squared_norms(Y)
+    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
+    right = np.column_stack([Y, np.ones_like(yy), yy])
+    return left, right
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
+    """Call a function on each item, on `n_jobs` threads."""
+    if n_jobs == 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(n_jobs) as pool:
+        return list(pool.map(function, items))
+
+
+def _noise(E: _Array) -> _Array:
+    """Bound the error of `_pairwise` between each row and those near it.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
+    """
+    precision = np.finfo(E.dtype)
+    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
+    return share * _squared_norms(E) + precision.tiny / precision.eps
+
+
+def _bounds(ordered: _Array, values: _Array) -> _Array:
+    """Return where each of some whole values starts and stops in a sorted array."""
+    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
+
+
+def _with_a_classmate(labels: _Array) -> _Array:
+    return np.flatnonzero(np.bincount(labels)[labels] > 1)
+
+
+def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
+    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
+    n = len(labels)
+    i = rng.choice(_with_a_classmate(labels), N)
+    low, high = _bounds(labels, labels[i]).T
+    size = high - low
+    j = low + (i - low + rng.integers(1, size)) % size
+    k = (low + rng.integers(size, n)) % n
+    return np.column_stack([i, j, k])
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
+    return np.percentile(D.clip(0), levels)
+
+
+def _is_definite(A: _Array) -> bool:
+    try:
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+    except np.linalg.LinAlgError:
+        return False
+
+
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+# ---- From the public functions to the solvers
+
+_BATCH_TOL = 1e-5  # of `solve`; it then ends within about 0.01% of the optimum,
+_ONLINE_TOL = 3e-3  # and online within about 2%, beyond which that solver only creeps
+_PAPER_ROWS = 4096  # that the paper's pairs are drawn from, over two for each of their rows
+_PAPER_GAMMA = 1000.0  # the paper gives none; values from 100 up serve alike
+_PAPER_TOL = 0.01  # the pairs are only a sample
+
+
+def _fit_random(
+    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float | None, plan: _Plan
+) -> _Array:
+    """Rescale the rows, solve on the paper's pairs from a random U, and scale the result back."""
+    frame = _frame(_by_column(_standard_deviation, X), init, standardize)
+    sample = classes.draw(_PAPER_ROWS, plan.rng)
+    E = frame.coordinates(_centred(X[sample.rows]))
+    d = E.shape[1]
+
+    Z, s, b = _random_pairs(E, sample.labels, plan.rng)
+    unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
+    problem = _per_pair(Z / np.sqrt(unit), s, b / unit, (gamma or _PAPER_GAMMA) * d, plan)
+
+    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
+    U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
+    return frame.metric(*_minimize(problem, U, np.ones(p), plan, _Watch(plan, frame.metric)))
+
+
+def _minimize(
+    problem: _Problem, U: _Array, w: _Array, plan: _Plan, watch: _Watch, rounds: int | None = None
+) -> tuple[_Array, _Array]:
+    """Run the caller's solver from U and w, for some rounds or until it is done."""
+    rounds = rounds or plan.max_iter
+    if not plan.method.is_online:
+        return _batch(problem, U, w, rounds, watch)
+    return _algorithm_1(
+        _floats(problem.Z),
+        problem.s,
+        problem.b,
+        U,
+        gamma=problem.gamma,
+        k=min(int(plan.method.block_size or len(U)), len(U)),
+        max_iter=rounds,
+        tol=problem.tol,
+        rng=plan.rng,
+        n_jobs=plan.n_jobs,
+        watch=watch,
+    )
+
+
+class _Watch:
+    """Counts a call's rounds and reports each. `result` makes of U and w what the caller gets."""
+
+    def __init__(self, plan: _Plan, result: Callable[[_Array, _Array], Any]) -> None:
+        self.plan = plan
+        self.result = result
+        self.rounds = 0
+        self.is_over = False
+
+    def __call__(self, U: _Array, w: _Array, objective: float) -> bool:
+        self.rounds += 1
+        report = self.plan.report
+        if report.is_wanted and report.stops(self.rounds, self.result(U, w), objective):
+            self.is_over = True
+        elif self.rounds == self.plan.max_iter:
+            self.is_over = True
+            if self.plan.tol is not None:
+                message = f"the objective has not settled in {self.rounds} rounds"
+                _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+        return self.is_over
+
+
+def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
+    order = np.argsort(-w, kind="stable")
+    return U[:, order], w[order]
+
 
 # ---- Posing a problem
 
@@ -1520,14 +1732,6 @@ class _Frame(NamedTuple):
     def coordinates(self, X: _Array) -> _Array:
         rescaled = X / self.scale
         return rescaled if self.basis is None else rescaled @ self.basis
-
-    def within_span(self, X: _Array, rank: int | None) -> _Frame:
-        """With fewer rows than columns, narrow the frame to the rows' span."""
-        if len(X) >= X.shape[1] or self.basis is not None:
-            return self
-        rescaled = _standardized(X, self.scale)
-        span, _ = np.linalg.qr((rescaled[1:] - rescaled[0]).T)
-        return _narrowed_frame(self.scale, span, np.eye(span.shape[1]), has_outside=rank is None)
 
     def metric(self, U: _Array, w: _Array) -> _Array:
         """Express U diag(w) U' in the caller's units."""
@@ -1553,6 +1757,13 @@ def _narrowed_frame(scale: _Array, span: _Array | None, R: _Array, has_outside: 
     return _Frame(scale, np.column_stack([span @ R, np.zeros(len(span))]), span)
 
 
+def _usual_frame(X: _Array, init: Any, standardize: bool, rng: np.random.Generator) -> _Frame:
+    """Take as M0 a caller's `init`, the starting scale, or the Euclidean distance."""
+    if init is None and not standardize:
+        return _Frame(np.ones(X.shape[1]))
+    return _frame(_starting_scale(_at_most(X, _SCALE_ROWS, rng), X), init, standardize)
+
+
 def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
     """Choose M0, given the scale that would standardize the columns."""
     if init is None:
@@ -1563,9 +1774,10 @@ def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
     return _Frame(scale, components(C).T)
 
 
-def _per_pair(Z: _Array, similar: _Array, b: _Array, gamma: float, plan: _Plan, d: int) -> _Problem:
-    """Pose a problem whose gamma does not depend on its size: weigh the loss by d / pairs."""
-    return _Problem(Z, np.where(similar, 1.0, -1.0), b, gamma * d / len(Z), plan)
+def _per_pair(Z: _Array, s: _Array, b: _Array, total_gamma: float, plan: _Plan) -> _Problem:
+    """Pose a problem whose pairs share `total_gamma`, so that their number does not matter."""
+    tol = _NEAREST_TOL if plan.tol is None else plan.tol
+    return _Problem(Z, s, b, total_gamma / len(Z), plan.method, tol)
 
 
 def _lowered_rank(plan: _Plan, Z: _Array) -> int:
@@ -1576,12 +1788,6 @@ def _lowered_rank(plan: _Plan, Z: _Array) -> int:
     sketch = _product(Z, plan.rng.standard_normal((d, min(plan.rank, d))))
     values = np.linalg.svd(sketch, compute_uv=False)
     return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
-
-
-def _warn_of_no_settling(plan: _Plan) -> None:
-    if plan.tol is not None:
-        message = f"the objective has not settled in {plan.max_iter} rounds"
-        _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
 
 
 def _warn_if_zero(M: _Array) -> None:
@@ -1613,8 +1819,6 @@ _WILD = 10  # such as -9999, if they lie this many times as far out as the next 
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
-_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
-_CENTRE_ROWS = 16  # whose median is taken for the centre
 
 _Spread = Callable[[_Array, int], _Array]  # of (columns, rows) sorted deviations, and the true n
 
@@ -1716,208 +1920,165 @@ def _largest_size(X: Any) -> float:
     return max(X.max(), -X.min()) or 1.0
 
 
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
-    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
-
-
 # ---- Neighbours, the same in both modules
 
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
-_PIECE_ENTRIES = 2**20  # of a temporary array
-_LEAST_PIECE = 32  # anchors
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-
-
-class _Space:
-    """A sample's rows E, whose Euclidean distances from its anchors come a piece at a time."""
-
-    def __init__(self, E: _Array, sample: _Sample, n_jobs: int, is_exact: bool = False) -> None:
-        self.E = E
-        self.sample = sample
-        self.n_jobs = n_jobs
-        self.labels = sample.labels
-        self.anchors = sample.anchors
-        self.bounds = _bounds(self.labels, self.labels[self.anchors])  # of each one's class
-        self.rounding = 0.0 if is_exact else _rounding_of_distances(E.dtype, E.shape[1])
-
-    def in_float32(self) -> _Space:
-        return _Space(self.E.astype(np.float32), self.sample, self.n_jobs)
-
-    def anchor_distances(self, piece: slice) -> tuple[_Array, _Array]:
-        """Return the distances from a piece of the anchors to all rows, and each anchor's noise.
-
-        A distance below the noise may be only rounding.
-        """
-        own = self.E[self.anchors[piece]]
-        underflow = np.finfo(own.dtype).tiny / np.finfo(own.dtype).eps
-        return _pairwise(own, self.E), self.rounding * _squared_norms(own) + underflow
-
-    def map_pieces(self, function: Callable[[_Space, slice], Any]) -> list[Any]:
-        """Return ``function(space, piece)`` for each piece of the anchors, on `n_jobs` threads."""
-        pieces = _pieces(len(self.anchors), max(_PIECE_ENTRIES // len(self.E), _LEAST_PIECE))
-        if self.n_jobs == 1 or len(pieces) == 1:
-            return [function(self, piece) for piece in pieces]
-        with ThreadPoolExecutor(self.n_jobs) as pool:
-            return list(pool.map(partial(function, self), pieces))
-
-
-def _rounding_of_distances(dtype: np.dtype, columns: Any) -> Any:
-    """Bound the error of `_pairwise` for two near rows, as a share of a squared norm.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    return (_LEAST_ERROR[dtype.itemsize] + columns) * float(np.finfo(dtype).eps)
+_LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
+_NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
 
 
 class _Neighbours(NamedTuple):
     """Each anchor's nearest rows: k similar ones and k dissimilar ones, the nearest first."""
 
     anchors: _Array  # (a,) places in the sample
-    near: _Array  # (a, 2, k) places in the sample; the anchor's own where none was found
-    distances: _Array  # (a, 2, k); infinite where none was found
-    found: _Array  # (a, 2, k)
+    near: _Array  # (2, k, a) places in the sample; the anchor's own where none was found
+    distances: _Array  # (2, k, a) to three digits; infinite where none was found
     copies: int  # how many dissimilar rows were passed over as copies of an anchor
 
+    @property
+    def found(self) -> _Array:
+        return np.isfinite(self.distances)
 
-def _search(space: _Space) -> tuple[_Array, _Neighbours]:
-    """Return E as it was searched, and the neighbours of the anchors that have both kinds.
+    def with_both_kinds(self) -> _Neighbours:
+        """Keep the anchors that can make a triplet."""
+        kept = self.found[:, 0].all(axis=0)
+        near = self.near.compress(kept, axis=2)
+        distances = self.distances.compress(kept, axis=2)
+        return _Neighbours(self.anchors[kept], near, distances, self.copies)
 
-    The search runs in float32, unless that takes many different rows for copies, as it does
-    in clusters far from the origin.
+
+def _search(E: _Array, sample: _Sample, n_jobs: int) -> tuple[_Array, _Neighbours]:
+    """Return E as it was searched, and the anchors' neighbours.
+
+    The product is twice as fast in float32. If that takes many different rows for copies, as it
+    does in clusters far from the origin, the search is made again in float64.
     """
-    searched = space.in_float32()
-    neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
-    if neighbours.copies > len(neighbours.anchors):
-        searched = space
-        neighbours = _neighbours(searched, _NEIGHBOURS, _NEAR_COPY)
-    anchors, near, D, found, copies = neighbours
-    kept = found[:, _SIMILAR, 0] & found[:, _DISSIMILAR, 0]
-    return searched.E, _Neighbours(anchors[kept], near[kept], D[kept], found[kept], copies)
+    for searched in (E.astype(np.float32), E):
+        neighbours = _neighbours(_distances_among(searched), sample, n_jobs)
+        if neighbours.copies <= len(sample.anchors):
+            break
+    return searched, neighbours
 
 
-def _neighbours(space: _Space, count: int, near_copy: float = 0.0) -> _Neighbours:
+def _distances_among(E: _Array) -> _Distances:
+    """Return a function for the distances from all rows to some anchors, and the anchors' noise."""
+    left, right = _product_factors(E, E)
+    noise = _noise(E)
+    return lambda anchors: (left @ right[anchors].T, noise[anchors])
+
+
+def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neighbours:
     """Find each anchor's nearest rows of both kinds, passing over its group and its copies."""
-    near = np.tile(space.anchors[:, None, None], (1, 2, count))
-    least = np.full(near.shape, np.inf, space.E.dtype)
-    copies = space.map_pieces(partial(_fill_piece, near_copy, near, least))
-    return _Neighbours(space.anchors, near, least.astype(float), least < np.inf, sum(copies))
+    near = np.empty((2, _NEIGHBOURS, len(sample.anchors)), np.int64)
+    least = np.empty(near.shape)
+    tags = np.array([sample.labels, sample.groups], np.int32)
 
-
-def _fill_piece(near_copy: float, near: _Array, least: _Array, space: _Space, piece: slice) -> int:
-    D, noise = space.anchor_distances(piece)
-    groups = space.sample.groups
-    own_groups = groups[space.anchors[piece]]
-    bounds = space.bounds[piece]
-    return _fill_nearest(D, noise, near_copy, bounds, groups, own_groups, near[piece], least[piece])
-
-
-@_jit
-def _fill_nearest(
-    D: _Array,
-    noise: _Array,
-    near_copy: float,
-    bounds: _Array,
-    groups: _Array,
-    own_groups: _Array,
-    near: _Array,
-    least: _Array,
-) -> int:
-    """Fill `near` and `least` for the anchors whose distances are D; count the copies."""
-    copies = 0
-    for a in range(len(D)):
-        low = bounds[a, 0]  # the anchor's class lies from here
-        high = bounds[a, 1]  # to here, and the other classes on either side
-        others = near[a, _DISSIMILAR]
-        Q = least[a, _DISSIMILAR]
-        floor = np.float64(noise[a])
-        copies += _insert(D[a], np.int64(0), low, groups, own_groups[a], floor, others, Q)
-        copies += _insert(D[a], high, len(groups), groups, own_groups[a], floor, others, Q)
+    def search(piece: slice) -> int:
+        anchors = sample.anchors[piece]
+        own_tags = tags[:, anchors]
+        D, noise = distances_to(anchors)
+        places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
+        near[_DISSIMILAR, :, piece] = places
+        least[_DISSIMILAR, :, piece] = Q
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        total = 0.0
-        count = 0
-        for distance in Q:
-            if distance < np.inf:
-                total += distance
-                count += 1
-        floor += near_copy * total / max(count, 1)
-        classmates = near[a, _SIMILAR]
-        P = least[a, _SIMILAR]
-        _insert(D[a], low, high, groups, own_groups[a], floor, classmates, P)
-    return copies
+        mean_Q = Q.sum(axis=0, where=np.isfinite(Q)) / np.isfinite(Q).sum(axis=0).clip(1)
+        floor = noise + _NEAR_COPY * mean_Q
+        bounds = _bounds(sample.labels, sample.labels[anchors])
+        own = slice(bounds.min(), bounds.max())  # the rows of these anchors' classes
+        places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
+        near[_SIMILAR, :, piece] = own.start + places
+        least[_SIMILAR, :, piece] = P
+        return copies
+
+    copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
+    near = np.where(np.isfinite(least), near, sample.anchors)
+    return _Neighbours(sample.anchors, near, least, copies)
 
 
-@_jit
-def _insert(
-    line: _Array,
-    start: int,
-    stop: int,
-    groups: _Array,
-    own_group: int,
-    floor: float,
-    near: _Array,
-    least: _Array,
-) -> int:
-    """Keep the least of ``line[start:stop]`` in `least`, ascending, and their places in `near`.
+def _nearest(
+    D: _Array, floor: _Array, tags: _Array, own_tags: _Array, kind: int
+) -> tuple[_Array, _Array, int]:
+    """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    The anchor's own group is passed over, and so are copies, up to `floor`. Counts the copies.
+    D is (rows, anchors), with at most `_LANES` anchors. `tags` holds the rows' labels and groups.
+    Rows of an anchor's group are passed over. So are those up to its `floor`, which are counted.
+
+    Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
+    row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
-    copies = 0
-    span = line[start:stop]
-    worst = least[-1]
-    for j in range(len(span)):
-        if span[j] < worst and groups[start + j] != own_group:
-            if span[j] <= floor:
-                copies += 1
-                continue
-            place = start + j
-            distance = span[j]
-            for nth in range(len(least)):  # each keeps the nearer, and hands on the other
-                kept_place = near[nth]
-                kept_distance = least[nth]
-                is_nearer = distance < kept_distance
-                near[nth] = place if is_nearer else kept_place
-                least[nth] = min(distance, kept_distance)
-                place = kept_place if is_nearer else place
-                distance = max(distance, kept_distance)
-            worst = least[-1]
-    return copies
-
-
-def _pairwise(X: _Array, Y: _Array) -> _Array:
-    """Return the squared distances |x|^2 + |y|^2 - 2 x'y, as one product."""
-    xx = _squared_norms(X)
-    yy = _squared_norms(Y)
-    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
-    right = np.column_stack([Y, np.ones_like(yy), yy])
-    return left @ right.T
-
-
-def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
+    place_bits = np.int32(2 ** len(D).bit_length() - 1)
+    keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
+    copies = np.zeros(len(floor), np.int32)
+    _keep_least(
+        np.ascontiguousarray(D, np.float32).view(np.int32),
+        floor.astype(np.float32).view(np.int32),
+        np.ascontiguousarray(tags),
+        np.ascontiguousarray(own_tags),
+        kind == _SIMILAR,
+        ~place_bits,
+        keys,
+        copies,
+    )
+    keys = keys[:, : len(floor)]
+    return keys & place_bits, (keys & ~place_bits).view(np.float32), int(copies.sum())
 
 
 @_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
+def _keep_least(
+    D: _Array,
+    floor: _Array,
+    tags: _Array,
+    own_tags: _Array,
+    wants_similar: bool,
+    distance_bits: int,
+    keys: _Array,
+    copies: _Array,
+) -> None:
+    """Pass each row's key through each anchor's sorted slots; see `_nearest`.
+
+    Nothing in the loop over the anchors branches, so it runs on many of them at once.
+    """
+    slots = keys.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that the slots do not overlap
+    for place in range(len(D)):
+        label = tags[0, place]
+        group = tags[1, place]
+        for a in range(len(floor)):
+            is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
+            is_copy = D[place, a] <= floor[a]
+            copies[a] += is_wanted & is_copy
+            key = np.int32(D[place, a] & distance_bits | place)
+            key = key if is_wanted & (not is_copy) else _NO_KEY
+            for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
+                kept = slots[nth, a]
+                slots[nth, a] = min(kept, key)
+                key = max(kept, key)
+
+
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor to each of its near rows."""
+    D = np.empty(near.shape)
+    for a in range(len(anchors)):
+        i = anchors[a]
+        for kind in range(2):
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
+                total = E.dtype.type(0)
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    total += difference * difference
+                D[kind, nth, a] = total
+    return D
 
 
 # ---- Sampling, the same in both modules
 
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
-_PERCENTILE_ROWS = 1000
 
 
 class _Sample(NamedTuple):
@@ -2013,57 +2174,13 @@ def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
     return _Sample(rows, labels, groups, _with_a_classmate(labels))
 
 
-def _with_a_classmate(labels: _Array) -> _Array:
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _bounds(ordered: _Array, values: _Array) -> _Array:
-    """Return where each of some whole values starts and stops in a sorted array."""
-    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
-
-
-def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
-    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
-    n = len(labels)
-    i = rng.choice(_with_a_classmate(labels), N)
-    low, high = _bounds(labels, labels[i]).T
-    size = high - low
-    j = low + (i - low + rng.integers(1, size)) % size
-    k = (low + rng.integers(size, n)) % n
-    return np.column_stack([i, j, k])
-
-
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
-    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
-    return np.percentile(D.clip(0), levels)
-
-
-# ---- Small helpers, the same in both modules
-
-
-def _pieces(n: int, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(start, start + size) for start in range(0, n, size)]
-
-
-def _floats(X: Any) -> _Array:
-    """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return np.ascontiguousarray(X, dtype=float)
+# ---- Factors and reports, the same in both modules
 
 
 def _at_most(X: Any, count: int, rng: np.random.Generator) -> Any:
     """Return X, or `count` of its rows at random if it has more."""
     n = X.shape[0]
     return X if n <= count else X[rng.choice(n, count, replace=False)]
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
 
 
 def _factor(C: _Array, norms: _Array) -> _Array:
@@ -2107,16 +2224,6 @@ class _Reporter:
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
 
-def _warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
-
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
@@ -2128,13 +2235,17 @@ _LABEL_SETS = (
     "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
     "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
 )
+_SEVERAL_TARGETS = (
+    "For several numbers a row, call ldmlt.fit_regression (in ldmlt.py) on each column, "
+    "np.asarray(y)[:, j], and use each metric for its own target"
+)
 _FROM_OTHER_GROUPS = "but a row's similar neighbours must come from other groups"
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 
 
 def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has triplets or pairs what to do with sparse rows."""
+    """Tell a caller who has no classes, and so no use for a compressed fit, what to do with sparse rows."""
     if sparse.issparse(X):
         raise TypeError(
             "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
@@ -2149,7 +2260,9 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
     _refuse_vectors_in_cells(array, name, columns)
     if array.ndim != ndim:
         message = f"{name} must be {ndim}-D; got shape {array.shape}"
-        if ndim == 2:
+        if name == "X" and array.ndim > 2:
+            message += "; for series of equal length, or images, pass X.reshape(len(X), -1)"
+        elif ndim == 2 and array.ndim < 2:
             message += "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
         raise ValueError(message)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
@@ -2309,7 +2422,7 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         seen = "lists or sets" if holds_lists else f"shape {getattr(y, 'shape', labels.shape)}"
         message = f"{name} must be 1-D with length {n}, one label a row; got {seen}"
         if name == "y" and (holds_lists or labels.ndim != 1):
-            message += f". {_LABEL_SETS}"
+            message += f". {_advice_for_columns(labels)}"
         raise ValueError(message)
 
     labels = labels.ravel()
@@ -2324,6 +2437,12 @@ def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
         row = is_missing.argmax()
         raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
     return labels
+
+
+def _advice_for_columns(values: _Array) -> str:
+    """Say what to do with a y that holds several values a row."""
+    are_numbers = values.dtype.kind == "f" and (values % 1 > 0).any()
+    return _SEVERAL_TARGETS if are_numbers else _LABEL_SETS
 
 
 def _encode(y: _Array) -> tuple[_Array, _Array]:
@@ -2534,7 +2653,6 @@ class _Plan:
     def __init__(
         self,
         method: _Method,
-        gamma: float,
         rank: int | None,
         max_iter: int,
         tol: float | None,
@@ -2544,12 +2662,9 @@ class _Plan:
         callback: _Callback,
     ) -> None:
         self.method = method
-        self.given_gamma = (
-            1.0 if gamma is None else _check_number(gamma, "gamma", 0)
-        )  # which `_per_pair` rescales
         self.rank = None if rank is None else _check_count(rank, "rank")
         self.max_iter = _check_count(max_iter, "max_iter")
-        self.tol = _check_optional(tol, "tol")  # None fixes the number of rounds: `_has_stalled`
+        self.tol = _check_optional(tol, "tol")
         self.n_jobs = _check_jobs(n_jobs)
         self.rng = _check_seed(random_state)
         self.report = _Reporter(verbose, callback)

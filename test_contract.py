@@ -324,10 +324,8 @@ def test_an_exact_copy_is_no_neighbour_at_any_width(d, rng):
     for value in (0.1, 0.3, 0.7, 1.9):
         X = np.zeros((40, d))
         X[:8] = value
-        space = ldmlt._Space(
-            X.astype(np.float32), ldmlt._Classes(np.arange(40) // 4).draw(40, rng), 1
-        )
-        assert ldmlt._neighbours(space, 9).distances.min() > 0.9 * d * value**2
+        _, neighbours = ldmlt._search(X, ldmlt._Classes(np.arange(40) // 4).draw(40, rng), 1)
+        assert neighbours.distances.min() > 0.9 * d * value**2
 
 
 def test_triplets_among_rows_that_differ_only_by_rounding_leave_a_finite_metric(rng):

@@ -593,7 +593,9 @@ def test_a_step_in_a_few_parts_is_near_the_exponential(monkeypatch):
 
 def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
     D = rng.uniform(1, 3, size=(20, 2, ldmlt._NEIGHBOURS))
-    weights = ldmlt._weigh_triplets(D, ldmlt._Block(None, None, None, D > 0, None))
+    by_kind = np.moveaxis(D, 0, 2)
+    weights = ldmlt._weigh_triplets(by_kind, ldmlt._Block(None, None, None, by_kind > 0, None))
+    weights = np.moveaxis(weights, 2, 0)
 
     def loss(moved):
         """An anchor's scale, and the weight of its pull, stay as they are at D."""
