@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.4.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.5.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -30,10 +30,10 @@ p = x_i - x_j and q = x_i - x_k, its loss is max(0, rho + p'Mp - q'Mq).
 
 The file has four parts. The default `fit` is `_fit_by_blocks`, at the top of part 3.
 
-    1. The friendly functions.
-    2. The paper: Algorithms 1, 2 and 3.
+    1. The public functions.
+    2. The paper: Algorithms 1, 2 and 3, on plain arrays. It can be read, or copied, alone.
     3. Beyond the paper: the block step, which starts from (6) and takes many triplets at
-       once; the check on held-out rows; other kinds of labels; streams.
+       once; the check on held-out rows; other kinds of labels; given triplets; streams.
     4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
@@ -50,7 +50,7 @@ Symbols
 Departures from the paper
     1. It starts at M = I, where eta divides by zero. `update` takes 0 < M < I, and
        `_algorithm_3` takes M = c F as c goes to 0. Then B tends to M, and c cancels from (7)
-       and from the margin test, if rho shrinks alike. So it carries F alone, from F = I.
+       and from the margin test, if rho shrinks alike. So it carries one matrix, from I.
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
@@ -78,7 +78,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
@@ -204,10 +204,11 @@ def fit(
         The others are Algorithm 3 on every row: "dynamic" is section III-E, "static" picks
         such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
-        The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
+        The learning rate: 0.55 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
     max_iter : int, optional
-        The number of cycles: 5 with "nearest" and "ranking", and otherwise 10.
+        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 4,
+        or 3 on large data, where the fit goes on from the one that held-out rows have judged.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
@@ -271,7 +272,7 @@ def fit_regression(
     target = _check_target(y, len(data))
     levels = _levels(target)
     plan = _Plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    supervision = _Target(levels, _check_groups(groups, len(data), plan.strategy))
+    supervision = _Target(levels, _check_groups(groups, len(data), plan.strategy, True))
     thirds = np.digitize(levels, [1 / 3, 2 / 3])
     _check_spread(thirds, supervision.groups)
     _check_optional(strength, "strength")
@@ -574,10 +575,9 @@ def select_triplets(
 # ---- Algorithm 1 (sections III-B and III-C)
 
 _MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
-_MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it
+_MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it; five of sixteen digits are then left
 _CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
-_PIECE_WORK = 2**26  # entries of M that a kernel may visit before Ctrl-C must be heard
-_TRIPLET_WORK = 256  # what a triplet costs besides, in such entries
+_PIECE_WORK = 2**22  # entries of M that a kernel may visit before Ctrl-C must be heard
 
 
 @_jit
@@ -716,7 +716,7 @@ def _one_pass(
     guard = np.array([inverse, inverse])
     applied = 0
     with np.errstate(all="ignore"):
-        for piece in _pieces(len(triplets), _PIECE_WORK // (M.size + _TRIPLET_WORK)):
+        for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
             applied += _algorithm_1(M, B, b_is_m, X, triplets[piece], rho[piece], alpha, guard)
     return applied
 
@@ -743,7 +743,7 @@ def _is_between(M: _Array, top: float) -> bool:
 # ---- Algorithm 2 (section III-D)
 
 _SPARE_DIRECTIONS = 10  # carried by both SVDs, so that a slow starter can join the leaders
-_SVD_PIECE = 64  # the fewest rows of a large chunk that the incremental SVD takes at a time
+_SVD_PIECE = 64  # the fewest rows that the incremental SVD takes at a time; fewer are slow
 _LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
 
@@ -862,7 +862,7 @@ def _leading_directions(sketch: _Array, rank: int) -> _Array:
 # below which a distance may be only rounding.
 
 _SIMILAR_CHOICES = 5  # the paper leaves open among how many rows a triplet's are drawn
-_DISSIMILAR_CHOICES = 4
+_DISSIMILAR_CHOICES = 4  # fewer, so that they stay at the boundary
 _NO_ROW = -1  # fills a row's choices if it has fewer
 _TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
 _LEAST_PIECE = 32  # rows of D; a product of fewer is slow
@@ -1087,8 +1087,8 @@ def _draw_triplets(
 
 # ---- The experiments (section IV-A)
 
-_PAPER_CYCLES = 10
-_TRIPLETS_PER_ROW = 5  # N = 5n
+_PAPER_CYCLES = 10  # the paper runs until tau converges; it has hardly moved by then
+_TRIPLETS_PER_ROW = 5  # the paper's N = 5n
 _MARGIN_PERCENTILES = (10, 90)  # of all distances; rho is their difference
 
 
@@ -1150,17 +1150,17 @@ def _without_feedback(
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _BLOCK_STRATEGIES = ("nearest", "ranking")
-_CYCLES = 4
-_CYCLES_AFTER_CHECK = 3  # on all rows, where the fit goes on from the check's
-_STEPS = 2  # on each cycle's triplets
-_ALPHA = 0.55
-_MEMORY = 0.4  # beyond the usual cycles, each keeps this power of what the earlier ones learned
+_CYCLES = 4  # a fifth gains a tenth of a point, and three let wrong labels pass the check
+_CYCLES_AFTER_CHECK = 3  # on all rows, after the check's; two lose accuracy
+_STEPS = 2  # on each cycle's triplets, since a step costs less than a search
+_ALPHA = 0.55  # more fits the noise of a sample, and less stops short on small tables
+_MEMORY = 0.5  # the power of the earlier cycles that a further one keeps, lest it fit noise
 _COLUMN_RATE = 0.145  # times alpha; see `_weigh_columns`
-_SAMPLE_ROWS = 1152  # of a large sample
+_SAMPLE_ROWS = 1152  # of a large sample; its search costs their square
 _COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
-_SAMPLES_WORTH = 2  # where a cycle has several samples, they hold the rows of this many large ones
-_MOST_SAMPLES = 64  # of a cycle
-_RANKING_ROWS = 4  # of a small sample, for each class
+_SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
+_MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
+_RANKING_ROWS = 4  # of a small sample for each class, so that near classmates are typical ones
 
 
 class _Run(NamedTuple):
@@ -1187,6 +1187,8 @@ def _fit_by_blocks(
 
     # Large data need only one fold, and a run without it has seen rows enough to go on from.
     run = runs[0] if len(runs) == 1 else _weigh_and_narrow(X, supervision, start, plan)
+    if run.origin.U is not None:  # keep only U, since small samples overrate the part inside it
+        run = run._replace(cycles=0)
     cycles = plan.max_iter or (_CYCLES_AFTER_CHECK if run.cycles else _CYCLES)
     tau_sample = None if plan.tol is None else supervision.draw(_SAMPLE_ROWS, plan.rng)
     taus = []
@@ -1213,7 +1215,7 @@ def _block_cycles(
     metric = run.learned().metric if run.cycles else run.weighed
     sum_of_inverses = np.zeros_like(metric.R)
     for cycle in range(1, cycles + 1):
-        if cycle > _CYCLES or cycle == 1 and run.cycles:  # average more, but move no farther
+        if run.cycles >= _CYCLES:  # so that more cycles average more samples, but move no farther
             metric = _Learned(run.weighed, metric).raised(_MEMORY)
         samples = draw(supervision, plan.sample_rows, plan.rng)
         block = _near_triplets(metric, X, samples, plan.n_jobs)
@@ -1250,7 +1252,7 @@ def _weigh_and_narrow(X: Any, supervision: _Supervision, start: _Start, plan: _P
 
     U = None
     if start.rank is not None:
-        sample = supervision.draw(_SVD_ROWS, plan.rng)
+        sample = supervision.draw(_ENOUGH_ROWS, plan.rng)
         U = _parting_basis(_rescaled(X[sample.rows], scale), sample.labels, start.rank, plan.rng)
     origin = start.metric(U)
     weighed = origin._replace(scale=scale).rescaled_like(origin)
@@ -1290,16 +1292,16 @@ def _small_samples(supervision: _Supervision, size: int, rng: np.random.Generato
 
 # ---- The block step
 
-_MARGIN = 0.3  # rho, in the anchor's own unit of distance
+_MARGIN = 0.3  # rho, in the anchor's own unit; more would turn away from the nearest rows
 _SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
-_LEAST_UNIT = 0.2  # of an anchor, as a share of the mean distance to its dissimilar rows
+_LEAST_UNIT = 0.2  # as a share of the mean Q, or a tight class would have no margin
 _DOUBT = 0.003  # an anchor less likely than this to be classed right may have a wrong label
 _PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
 _GIVEN_WEIGHT = 1 / 9  # a given triplet is less evidence than an anchor with nine rows a kind
-_PARTS = 8  # small steps that stand for the exponential
-_OUTSIDE_RATE = 4.0  # how fast the part outside U changes its weight
+_PARTS = 8  # small steps that stand for the exponential, to a few per cent
+_OUTSIDE_RATE = 4.0  # of the change in the outside's weight; text needs it in a few steps
 
 
 class _Block(NamedTuple):
@@ -1451,6 +1453,23 @@ def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float)
     return np.exp(alpha * np.clip(_OUTSIDE_RATE * odds * (G_outside - G_inside), -1, 1))
 
 
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor to each of its near rows."""
+    D = np.empty(near.shape)
+    for a in range(len(anchors)):
+        i = anchors[a]
+        for kind in range(2):
+            for nth in range(near.shape[1]):
+                j = near[kind, nth, a]
+                total = E.dtype.type(0)
+                for column in range(E.shape[1]):
+                    difference = E[i, column] - E[j, column]
+                    total += difference * difference
+                D[kind, nth, a] = total
+    return D
+
+
 def _scatters(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return Sp and Sq: the weighted sums of pp' and of qq'."""
     return (E.T @ _sum_differences(E, anchors, near, weights)).astype(float)
@@ -1475,17 +1494,16 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 
 # ---- The check: hold rows out, learn, score, choose
 
-_STRENGTHS = (0, 0.4, 0.7, 1, 1.4)
-_UNCHECKED_STRENGTH = 0.4  # where too little can be held out
-_RESUMED_WEIGHT = 1024  # an `init` counts as this many anchors, or given triplets
-_FOLDS = 4
-_LARGEST_CARD = 0.4  # if a group is more than this share of the rows, groups are not kept whole
+_STRENGTHS = (0, 0.4, 0.7, 1, 1.4)  # finer ones could not be told apart
+_UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain, and little harm
+_RESUMED_WEIGHT = 1024  # anchors or triplets that an `init` counts as: about one cycle's
+_FOLDS = 4  # so that each run learns from three quarters of the rows
+_LARGEST_CARD = 0.4  # a group with a greater share of the rows would leave too few to learn from
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ONE_FOLD_ROWS = 1024  # with more rows than this, one fold is enough, if it has the queries
-_TINY_CLASS = 2  # rows; where most classmates are in classes so small, whole ones are held out
-_CHECK_SAMPLE_ROWS = 576  # of a large sample in the check's own fits, which so cost half
-_ERRORS_FOR_LESS = 1  # standard errors by which a safer strength must beat the usual one
-_ERRORS_FOR_MORE = 2  # the same for any other
+_ONE_FOLD_ROWS = 1024  # above this, one fold has hundreds of queries, and is enough
+_TINY_CLASS = 2  # rows; holding out one of so few would leave no classmate to learn from
+_ERRORS_FOR_LESS = 0.5  # standard errors by which a safer strength must beat the usual one
+_ERRORS_FOR_MORE = 2  # the same for any other, so that the choice seldom hangs on the seed
 
 
 class _Fold(NamedTuple):
@@ -1638,8 +1656,8 @@ def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool)
 
 # ---- Weighing the columns, the same in both modules
 
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed
-_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed; each finds better neighbours
+_CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
 _COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
 
 
@@ -1686,7 +1704,6 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
 # ---- The directions that wide rows are learned in, the same in both modules
 
 _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
-_SVD_ROWS = 4096  # that the directions are taken from, over ten for each
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
 _LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
 
@@ -1716,7 +1733,7 @@ def _parted(labels: _Array, X: _Array) -> _Array:
 
 # ---- Three kinds of labels
 
-_BINS = (3, 8)  # a cycle cuts the target into between this many classes
+_BINS = (3, 8)  # classes that a cycle cuts the target into: coarse and fine in turn
 
 
 class _Supervision:
@@ -1818,10 +1835,10 @@ def _levels(target: _Array) -> _Array:
 # ---- The start from given pairs, the same in both modules
 
 _LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # tried on the similar pairs' scatter
-_EUCLIDEAN_SHARE = 0.05  # the weight that every direction keeps, whatever the pairs say
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter; finer ones gain nothing
+_EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
-_MOST_EXCESS = 0.2  # the share of pairs that must be too near before no trust is left
+_MOST_EXCESS = 0.2  # no trust is left at this excess; the paper's boundary triplets show more
 
 
 def _start_from_pairs(
@@ -1837,7 +1854,7 @@ def _start_from_pairs(
 
     F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
     """
-    rows = _centred(_at_most(X, _SCALE_ROWS, rng)) / scale
+    rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
     lengths = _squared_norms(rows)
     typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
     rows /= typical
@@ -1872,7 +1889,7 @@ def _tame_differences(
     X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
 ) -> tuple[_Array, _Array]:
     """Return some of the pairs that are tame, in random order, and their rescaled differences."""
-    pairs = rng.permutation(_at_most(pairs, _SCALE_ROWS, rng))
+    pairs = rng.permutation(_at_most(pairs, _ENOUGH_ROWS, rng))
     Z = _differences(X, pairs) / scale
     is_tame = _are_tame(Z)
     return pairs[is_tame], Z[is_tame]
@@ -1952,8 +1969,8 @@ def _trust_in_pairs(
     """
     if not len(similar) or not len(dissimilar):
         return 1.0, 1.0
-    similar = _at_most(similar, _SCALE_ROWS, rng)
-    dissimilar = _at_most(dissimilar, _SCALE_ROWS, rng)
+    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
     shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
     lengths = []
     for pairs in (similar, dissimilar, shuffled):
@@ -1980,9 +1997,8 @@ def _trust(P: _Array, Q: _Array, chance: float) -> float:
 
 # ---- Given triplets
 
-_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose
-_MINED_STEPS = (0, 1)  # the same if the dissimilar rows look mined
-_MOST_JUDGES = 10_000  # held-out triplets, which then tell a gain of one in a hundred
+_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose; more gain little
+_MINED_STEPS = (0, 1)  # the same for mined triplets, which a second step begins to overfit
 _ERRORS_FOR_STEPS = 1.5  # standard errors by which more steps must beat fewer
 
 
@@ -2049,7 +2065,7 @@ def _held_out_steps(
     choices = _MINED_STEPS if is_mined else _GIVEN_STEPS
     is_held_out = (plan.rng.random(len(X)) < 1 / _FOLDS)[triplets]
     taught = triplets[~is_held_out[:, 0] & ~is_held_out[:, 1]]
-    own = _at_most(triplets[is_held_out[:, 0]], _MOST_JUDGES, plan.rng)
+    own = _at_most(triplets[is_held_out[:, 0]], _ENOUGH_ROWS, plan.rng)
     if min(len(taught), len(own)) < _LEAST_QUERIES:
         return choices[0]
     shuffled = np.column_stack([own[:, :2], plan.rng.permutation(own[:, 2])])
@@ -2069,10 +2085,10 @@ def _held_out_steps(
 
 # ---- Streams
 
-_RESERVOIR = 3072  # earlier rows that a stream remembers
-_ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles
-_LEAST_BATCH = 256  # rows; smaller chunks are joined,
-_BATCH_DIVISOR = 16  # but only until they hold the rows so far over this
+_RESERVOIR = 3072  # earlier rows that a stream remembers: a few samples' worth
+_ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles, or most of it would go unseen
+_LEAST_BATCH = 256  # rows that pay for a cycle; smaller chunks are joined,
+_BATCH_DIVISOR = 16  # but only up to the rows so far over this, so that a short stream has cycles
 
 
 class _StreamTable(NamedTuple):
@@ -2171,7 +2187,7 @@ class _RunningScale:
     def add(self, X: _Array, rng: np.random.Generator) -> _Array:
         """Take in more rows, and return the scale."""
         keys = np.append(self.keys, rng.random(len(X)))
-        kept = np.argsort(keys)[:_SCALE_ROWS]
+        kept = np.argsort(keys)[:_ENOUGH_ROWS]
         sample = np.vstack([*self.sample, X])[kept]
         self.keys = keys[kept]
         self.sample = [sample]
@@ -2224,7 +2240,6 @@ def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 #   _Learned     A metric with its origin, so that it can be raised to any strength.
 #   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
 #   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
-#   _Space       A sample under one metric. It gives distances in pieces, and bounds their error.
 #   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
 
 # ---- Small helpers, the same in both modules
@@ -2363,7 +2378,7 @@ def _fit_by_algorithm_3(
     """Sort and rescale the rows, run the paper's loop, and bring its result back to X's units."""
     U = start.U
     if start.is_compressed and start.rank is not None:
-        some = _rescaled(X[supervision.draw(_SVD_ROWS, plan.rng).rows], start.scale)
+        some = _rescaled(X[supervision.draw(_ENOUGH_ROWS, plan.rng).rows], start.scale)
         U = _truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, plan.rng)
     origin = start.metric(U)
     everything = supervision.draw(X.shape[0], plan.rng)
@@ -2531,10 +2546,28 @@ def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
     """Return what each column is divided by before learning."""
     if not standardize:
         return np.ones(X.shape[1])
-    by_column = _by_sparse_column if sparse.issparse(X) else _by_column
+    if sparse.issparse(X):
+        return _sparse_scale(X, plan)
     if plan.strategy in _BLOCK_STRATEGIES:
-        return _starting_scale(_at_most(X, _SCALE_ROWS, plan.rng), X, by_column)
-    return by_column(_standard_deviation, X)
+        return _starting_scale(_at_most(X, _ENOUGH_ROWS, plan.rng), X)
+    return _by_column(_standard_deviation, X)
+
+
+def _sparse_scale(X: Any, plan: _Plan) -> _Array:
+    """Do as `_scale`, making only a few columns dense at a time."""
+    is_paper = plan.strategy not in _BLOCK_STRATEGIES
+    some = (X if is_paper else _at_most(X, _ENOUGH_ROWS, plan.rng)).tocsc()
+    extremes = np.vstack([X.min(axis=0).toarray(), X.max(axis=0).toarray()])
+    scale = _by_column(_two_valued_difference, extremes)  # stays where `some` is all zeros
+    filled = np.flatnonzero(np.diff(some.indptr))
+    for piece in _pieces(len(filled), _PIECE_ENTRIES // some.shape[0]):
+        columns = filled[piece]
+        dense = some[:, columns].toarray()
+        if is_paper:
+            scale[columns] = _by_column(_standard_deviation, dense)
+        else:
+            scale[columns] = _starting_scale(dense, extremes[:, columns])
+    return scale
 
 
 def _power(F: _Array, exponent: float) -> _Array:
@@ -2550,70 +2583,60 @@ def _definite_root(F: _Array) -> _Array:
 
 # ---- The starting scale, the same in both modules
 
-_SCALE_ROWS = 4096  # that the columns' scales are measured on
 _SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
 _WILD = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
 
-_Spread = Callable[[_Array, int], _Array]  # of (columns, rows) sorted deviations, and the true n
 
-
-def _by_column(spread_of: _Spread, X: _Array, n: int | None = None) -> _Array:
-    """Measure the spread of the columns, a few at a time, from their sorted deviations.
-
-    If there are n rows in all, those that X leaves out hold the median.
-    """
-    n = len(X) if n is None else n
+def _by_column(spread_of: Callable[[_Array], _Array], X: _Array) -> _Array:
+    """Measure the spread of the columns, a few at a time, from their sorted deviations."""
     scale = np.empty(X.shape[1])
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
         columns = np.sort(_floats(X.T[piece]))
         medians = columns[:, [len(X) // 2]]
-        spread = spread_of(columns - medians, n)
+        spread = spread_of(columns - medians)
         least_spread = _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _starting_scale(some: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
+def _starting_scale(some: _Array, X: _Array) -> _Array:
     """Return how much two of some rows of X typically differ in each column, if they differ.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
     scale, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = by_column(_typical_difference, some)
+    scale = _by_column(_typical_difference, some)
     looks_constant = scale == _CONSTANT_SCALE  # but the rest of X may hold a rare value
-    scale[looks_constant] = by_column(_two_valued_difference, X[:, looks_constant])
+    scale[looks_constant] = _by_column(_two_valued_difference, X[:, looks_constant])
     return scale
 
 
-def _typical_difference(deviations: _Array, n: int) -> _Array:
+def _typical_difference(deviations: _Array) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
-    is_code = _are_codes(deviations, n)
-    spread = _standard_deviation(deviations * ~is_code, n - is_code.sum(axis=1))
-    return spread / np.sqrt(_chance_to_differ(deviations, n) + _NEGLIGIBLE)
+    spread = deviations.std(axis=1, where=~_are_codes(deviations))
+    return spread / np.sqrt(_chance_to_differ(deviations) + _NEGLIGIBLE)
 
 
-def _two_valued_difference(deviations: _Array, n: int) -> _Array:
+def _two_valued_difference(deviations: _Array) -> _Array:
     """Return what `_typical_difference` gives for a column that holds only its two extremes."""
     return np.ptp(deviations, axis=1) / np.sqrt(2)
 
 
-def _chance_to_differ(deviations: _Array, n: int) -> _Array:
-    given = deviations.shape[1]
+def _chance_to_differ(deviations: _Array) -> _Array:
+    n = deviations.shape[1]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(given), axis=1)
-    differing_pairs = smaller_values.sum(axis=1)
-    differing_pairs += (n - given) * np.count_nonzero(deviations, axis=1)  # with the rows left out
-    return 2 * differing_pairs / max(n * (n - 1), 1)
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis=1)
+    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
 
 
-def _are_codes(deviations: _Array, n: int) -> _Array:
+def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
     sizes = np.sort(np.abs(deviations))
     nonzero = np.count_nonzero(deviations, axis=1)
-    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * n), nonzero // 2)
+    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * sizes.shape[1]), nonzero // 2)
     rank_from_top = np.arange(sizes.shape[1] - 1, 0, -1)
     is_suspect = rank_from_top <= suspects[:, None]
     is_jump = sizes[:, 1:] > _WILD * sizes[:, :-1]
@@ -2621,8 +2644,8 @@ def _are_codes(deviations: _Array, n: int) -> _Array:
     return np.abs(deviations) >= least_code[:, None]
 
 
-def _standard_deviation(deviations: _Array, n: Any) -> _Array:
-    return np.sqrt(_squared_norms(deviations) / n - (deviations.sum(axis=1) / n) ** 2)
+def _standard_deviation(deviations: _Array) -> _Array:
+    return deviations.std(axis=1)
 
 
 def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
@@ -2661,7 +2684,7 @@ def _largest_size(X: Any) -> float:
 
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
-_NEIGHBOURS = 9  # of each kind
+_NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
@@ -2795,23 +2818,6 @@ def _keep_least(
                 key = max(kept, key)
 
 
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor to each of its near rows."""
-    D = np.empty(near.shape)
-    for a in range(len(anchors)):
-        i = anchors[a]
-        for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
-                total = E.dtype.type(0)
-                for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    total += difference * difference
-                D[kind, nth, a] = total
-    return D
-
-
 # ---- Wide rows, which may be sparse
 
 
@@ -2832,21 +2838,6 @@ def _stack(parts: list[Any]) -> Any:
     if any(map(sparse.issparse, parts)):
         return sparse.csr_array(sparse.vstack([sparse.csr_array(part) for part in parts]))
     return np.concatenate(parts)
-
-
-def _by_sparse_column(spread_of: _Spread, X: Any) -> _Array:
-    """Do as `_by_column` on the stored entries, and just so many zeros that 0 stays the median."""
-    n, d = X.shape
-    packed = X.tocsc()
-    counts = np.diff(packed.indptr)
-    # Move each column's entries to its top, so that a few dense rows hold them.
-    packed.indices[:] = np.arange(packed.nnz) - np.repeat(packed.indptr[:-1], counts)
-    heights = np.minimum(2 ** np.ceil(np.log2(2 * counts + 1)), n).astype(int)
-    scale = np.empty(d)
-    for height in np.unique(heights):
-        columns = np.flatnonzero(heights == height)
-        scale[columns] = _by_column(spread_of, packed[:, columns][:height].toarray(), n)
-    return scale
 
 
 # ---- Distances for the caller
@@ -2893,6 +2884,7 @@ def _accurate_distances(both: Any, n: int, terms: list[_Term]) -> _Array:
 
 # ---- Sampling, the same in both modules
 
+_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
 
@@ -3044,8 +3036,8 @@ class _Reporter:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
-_MOST_COLUMNS = 12_000
-_PEAK_MATRICES = 12  # d x d, of a fit in all directions
+_MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
+_PEAK_MATRICES = 12  # d x d, that a fit in all directions holds at once
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _LABEL_SETS = (
     "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
@@ -3061,7 +3053,7 @@ _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be on
 
 
 def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has no classes, and so no use for a compressed fit, what to do with sparse rows."""
+    """Tell a caller who has no classes what to do with sparse rows."""
     if sparse.issparse(X):
         raise TypeError(
             "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
@@ -3288,11 +3280,11 @@ def _check_classes(y: Any, n: int) -> _Array:
     return labels
 
 
-def _check_groups(groups: Any, n: int, strategy: str) -> _Array | None:
+def _check_groups(groups: Any, n: int, strategy: str, takes_groups: bool) -> _Array | None:
     """Return group codes, if there are groups."""
     if groups is None:
         return None
-    if strategy not in ("nearest", "ranking"):
+    if not takes_groups:
         raise ValueError(f"strategy={strategy!r} takes no groups; use the default, 'nearest'")
     codes, names = _encode(_check_labels(groups, n, "groups"))
     if len(names) == 1:
@@ -3495,13 +3487,13 @@ class _Plan:
         cycles = min(self.max_iter or _CYCLES, _CYCLES)
         plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
         plan.verbose = self.verbose
-        plan.sample_rows = _CHECK_SAMPLE_ROWS
+        plan.sample_rows = _SAMPLE_ROWS // 2  # a quarter of the search
         return plan
 
 
 def _check_supervision(y: Any, groups: Any, n: int, strategy: str) -> _Supervision:
     """Read y as class labels or, if it has several columns, as label sets."""
-    codes = _check_groups(groups, n, strategy)
+    codes = _check_groups(groups, n, strategy, strategy in _BLOCK_STRATEGIES)
     shape = _shape(y)
     if len(shape) != 2 or shape[1] < 2:
         labels = _check_classes(y.toarray() if sparse.issparse(y) else y, n)

@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.4.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.5.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -19,7 +19,7 @@ z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semid
 
     (1)  U_new = (I + tau/2 A)^-1 (I - tau/2 A) U      a step that keeps U'U = I: `cayley`
     (2)  min |M - M0|^2, with every pair met           convex, but it may have no solution
-    (3)  min |w - w0|^2 + gamma |xi - b|^2             each pair meets a slack xi: `_Problem`
+    (3)  min |w - w0|^2 + gamma |xi - b|^2             each pair meets a slack xi: `_objective`
     (4)  one pair's step on w and xi                   `_kkt_step`
     (5)  one pair's problem in U                       `_pair_gradient`
     (6)  a step for (5) on a block H of U's rows       `_rotate`
@@ -27,9 +27,9 @@ z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semid
 
 The file has four parts. The default `fit` is `_fit_nearest`, at the top of part 3.
 
-    1. The friendly functions.
-    2. The paper: sections 2 to 4.
-    3. Beyond the paper: the default pairs, the batch solver, and given pairs.
+    1. The public functions.
+    2. The paper: sections 2 to 4, on plain arrays. It can be read, or copied, alone.
+    3. Beyond the paper: the default pairs, the batch solver for (3) and (7), and given pairs.
     4. Plumbing: coordinates, neighbours, sampling and input checks.
 
 Symbols
@@ -45,7 +45,7 @@ Symbols
 
 Departures from the paper
     1. With the paper's y, the sign in (4), (5) and (7) rewards violations; s is -y.
-    2. The online solver solves for w and resets the multipliers after each epoch.
+    2. After each epoch, w is summed anew from the multipliers, and takes steps (4) alone.
     3. A pair's step turns U by a bounded angle, and tau grows or shrinks after each epoch.
     4. The paper gives no algorithm for (7). The batch solver is this module's own.
     5. M0 enters as a change of coordinates, after which w0 is 1.
@@ -72,7 +72,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -199,7 +199,7 @@ def fit(
     data = _check_table(X)
     _check_choice(strategy, "strategy", "nearest", "random")
     labels = _check_classes(y, len(data))
-    classes = _Classes(labels, _check_groups(groups, len(data), strategy))
+    classes = _Classes(labels, _check_groups(groups, len(data), strategy, strategy == "nearest"))
     _check_spread(labels, classes.groups)
     if gamma is not None:
         _check_number(gamma, "gamma", 0)
@@ -365,7 +365,7 @@ def solve(
         The most rounds; a round of the online solver is one pass over the pairs.
         Running out of them gives a RuntimeWarning.
     tol : float, optional
-        Stop once the objective has moved by less than this share in 2 rounds (10 online). By
+        Stop once the objective has moved by less than this share in 3 rounds (10 online). By
         default it is 0.00001, and 0.003 online.
     block_size : int, optional
         For the online solver, step in disjoint blocks of this many rows: equation (6).
@@ -436,8 +436,7 @@ _SWEEPS = 3  # of equation (4) alone before each epoch; more cost time, and gain
 _FIRST_TAU = 2.0  # times the safe one: large steps find the axes, and small ones then settle them
 _FASTER = 1.02  # what tau is multiplied by after an epoch that helped
 _SLOWER = 0.93  # and after one that did not; a quicker fall freezes U short of the optimum
-_PIECE_WORK = 2**25  # entries of U that a kernel may visit before Ctrl-C must be heard
-_PIECE_PAIRS = 4096  # the most that a kernel gets, however small U is
+_PIECE_WORK = 2**22  # entries of U that a kernel may visit before Ctrl-C must be heard
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
 _Watcher = Callable[[_Array, _Array, float], bool]  # is shown U, w and the objective; True stops
@@ -545,7 +544,7 @@ def _epoch(
         pair_steps = partial(_pair_steps_on_threads, threads=n_jobs)
 
     order = rng.permutation(len(Z))
-    for piece in _pieces(len(Z), min(_PIECE_WORK // U.size, _PIECE_PAIRS)):
+    for piece in _pieces(len(Z), _PIECE_WORK // U.size):
         pairs = order[piece]
         shuffles = np.tile(np.arange(d), (len(pairs), 1))  # each pair cuts its line into blocks
         if k < d:  # a block keeps its H'H, so a fixed partition would stall
@@ -711,17 +710,16 @@ def _random_pairs(X: _Array, y: _Array, rng: np.random.Generator) -> tuple[_Arra
 # ---- The default fit: strategy="nearest"
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
-_NEAREST_GAMMA = 70_000.0  # gamma is this
-_GAMMA_POWER = 1.5  # over d to this power
-_SAMPLE_ROWS = 1792  # among which neighbours are sought
-_ANCHORS = 1024  # those of them whose neighbours are sought
-_PICKS = 6  # times that pairs are picked
-_PAIRS = 2  # of each kind for an anchor: the first of its `_NEIGHBOURS`
+_NEAREST_GAMMA = 70_000.0  # over d^1.5, as more columns fit noise more easily
+_SAMPLE_ROWS = 1792  # among which neighbours are sought: the more, the nearer they are
+_ANCHORS = 1024  # those of them that make pairs, which set the solver's cost
+_PICKS = 6  # times that pairs are picked; five lose on embeddings
+_PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
-_GAP = 0.6  # targets lie this share below and above an anchor's own radius
-_EVENNESS = 0.7  # see `_nearest_pairs`
+_GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
+_EVENNESS = 0.7  # how far an anchor's unit follows its radius; see `_nearest_pairs`
 _COLUMN_RATE = 0.04  # see `_weigh_columns`; more would raise categories that mean nothing
-_LEAST_PICKING_RANK = 32
+_LEAST_PICKING_RANK = 32  # neighbours in fewer directions mislead
 
 
 class _Pairs(NamedTuple):
@@ -739,7 +737,7 @@ def _fit_nearest(
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
     d = X.shape[1]
-    gamma = gamma or _NEAREST_GAMMA / d**_GAMMA_POWER
+    gamma = gamma or _NEAREST_GAMMA / d**1.5
     frame = _weighed_frame(X, classes, init, standardize, gamma, plan)
 
     # These rows make no pairs. They tell the data's rank, and which directions `_cut` keeps.
@@ -777,7 +775,7 @@ def _weighed_frame(
     directions = _direction_count(X, max(_MOST_DIRECTIONS, plan.rank or 0))
     if directions is None:
         return _Frame(scale)
-    sample = classes.draw(_SVD_ROWS, plan.rng)
+    sample = classes.draw(_ENOUGH_ROWS, plan.rng)
     span = _parting_basis(_standardized(X[sample.rows], scale), sample.labels, directions, plan.rng)
     return _narrowed_frame(scale, span, np.eye(span.shape[1]), has_outside=plan.rank is None)
 
@@ -803,7 +801,7 @@ def _nearest_pairs(
     neighbours = _search(E, sample, n_jobs)[1].with_both_kinds()
     anchors = neighbours.anchors
     near = neighbours.near
-    P, Q = _lengths(E, anchors, near)  # 0 where there is no such row
+    P, Q = np.where(neighbours.found, neighbours.distances, 0)
     radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
@@ -932,22 +930,22 @@ class _State(NamedTuple):
 
 # ---- The batch solver
 
-_BATCH_WINDOW = 2  # rounds over which the objective must have settled
-_FIRST_SMOOTHING = 0.15  # of the hinge, as a share of a distance plus a target
-_NARROWING = 0.3  # of that smoothing, each time the solver stalls
+_BATCH_WINDOW = 3  # rounds over which the objective must have settled; one may be a short step
+_FIRST_SMOOTHING = 0.15  # as a share of a distance plus a target: wide enough for Newton
+_NARROWING = 0.3  # of that smoothing; a sharper cut would lose the warm start
 _SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
 _SMOOTHING_RANGE = (1e-9, 0.1)  # as a share of the objective within these
 _START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen,
 _START_CHOICES = 4  # and otherwise this many for each column of U
-_START_PASSES = 2  # of the subspace iteration that finds them
-_ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver
-_TRIES = 20  # of a line search
-_TAU_GROWTH = 1.5  # a search on U starts at this many times the last step,
+_START_PASSES = 2  # of the subspace iteration that finds them; they need not be exact
+_ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver, as is usual
+_TRIES = 20  # of a line search, after which its step is a millionth
+_TAU_GROWTH = 1.5  # a search on U starts at this many times the last step, so that tau recovers,
 _LEAST_CUT = 0.1  # and each further try is at least this share of the one before
-_DIFFERENCE = 1e-6  # the relative step that measures R's curvature
+_DIFFERENCE = 1e-6  # the relative step that measures R's curvature, well above rounding
 _DAMPING = 0.1  # bounds a Newton step where the objective is flat
 _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
-_LEAST_CURVATURE = 1e-9  # as a share of the mean one
+_LEAST_CURVATURE = 1e-9  # as a share of the mean one, so that no step divides by zero
 
 
 def _batch(
@@ -1163,8 +1161,8 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 
 # ---- Weighing the columns, the same in both modules
 
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed
-_CHANCE = 3.0  # standard errors of evidence that are put down to chance
+_COLUMN_TESTS = 3  # rounds in which the columns are weighed; each finds better neighbours
+_CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
 _COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
 
 
@@ -1211,7 +1209,6 @@ def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None
 # ---- The directions that wide rows are learned in, the same in both modules
 
 _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
-_SVD_ROWS = 4096  # that the directions are taken from, over ten for each
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
 _LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
 
@@ -1281,10 +1278,10 @@ def _power(F: _Array, exponent: float) -> _Array:
 # ---- The start from given pairs, the same in both modules
 
 _LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # tried on the similar pairs' scatter
-_EUCLIDEAN_SHARE = 0.05  # the weight that every direction keeps, whatever the pairs say
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter; finer ones gain nothing
+_EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
-_MOST_EXCESS = 0.2  # the share of pairs that must be too near before no trust is left
+_MOST_EXCESS = 0.2  # no trust is left at this excess; the paper's boundary triplets show more
 
 
 def _start_from_pairs(
@@ -1300,7 +1297,7 @@ def _start_from_pairs(
 
     F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
     """
-    rows = _centred(_at_most(X, _SCALE_ROWS, rng)) / scale
+    rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
     lengths = _squared_norms(rows)
     typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
     rows /= typical
@@ -1335,7 +1332,7 @@ def _tame_differences(
     X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
 ) -> tuple[_Array, _Array]:
     """Return some of the pairs that are tame, in random order, and their rescaled differences."""
-    pairs = rng.permutation(_at_most(pairs, _SCALE_ROWS, rng))
+    pairs = rng.permutation(_at_most(pairs, _ENOUGH_ROWS, rng))
     Z = _differences(X, pairs) / scale
     is_tame = _are_tame(Z)
     return pairs[is_tame], Z[is_tame]
@@ -1415,8 +1412,8 @@ def _trust_in_pairs(
     """
     if not len(similar) or not len(dissimilar):
         return 1.0, 1.0
-    similar = _at_most(similar, _SCALE_ROWS, rng)
-    dissimilar = _at_most(dissimilar, _SCALE_ROWS, rng)
+    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
     shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
     lengths = []
     for pairs in (similar, dissimilar, shuffled):
@@ -1443,11 +1440,10 @@ def _trust(P: _Array, Q: _Array, chance: float) -> float:
 
 # ---- Given pairs
 
-_GIVEN_GAMMA = 0.01  # gamma is this times the square of pairs / columns,
-_MOST_GIVEN_GAMMA = 100.0  # but no more than this,
-_MINED_GAMMA = 0.5  # or than this if the dissimilar pairs look mined
-_GIVEN_TARGETS = (0.4, 1.4)  # as shares of each pair's own distance under M0
-_FLOAT32_RANGE = 1e6  # distances up to this many times their targets are safe in float32
+_GIVEN_GAMMA = 0.01  # times (pairs / columns)^2, since few pairs can all be met by chance,
+_MOST_GIVEN_GAMMA = 100.0  # but at most this, from where the regulariser hardly counts,
+_MINED_GAMMA = 0.5  # or this for mined pairs, whose optimum is worse than no learning
+_GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
 
 
 def _fit_given(
@@ -1482,6 +1478,7 @@ def _fit_given(
         frame = _narrowed_frame(scale, span, _power(F, strength / 2), plan.rank is None)
 
     lengths = np.concatenate([_squared_norms(Z) for _, Z in _framed_differences(X, pairs, frame)])
+    dtype = np.float32 if b is None else float  # a caller's targets may lie any distance away
     if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
         units = np.where(lengths > 0, lengths, 1.0)
         b = units * np.where(similar, *_GIVEN_TARGETS)
@@ -1492,7 +1489,6 @@ def _fit_given(
             lengths *= b.mean() / lengths.mean()
         units = np.full(len(b), b.mean() or lengths.mean() or 1.0)  # which frees gamma of units
 
-    dtype = np.float32 if np.mean(lengths / units) < _FLOAT32_RANGE else np.float64
     Z = np.empty((len(pairs), frame.coordinates(X[:1]).shape[1]), dtype)
     for piece, differences in _framed_differences(X, pairs, frame):
         Z[piece] = differences / np.sqrt(units[piece, None])
@@ -1512,10 +1508,10 @@ def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tup
 # The types of this part, and what each promises:
 #
 #   _Plan        A public function's keywords, checked; its `_Method` says which problem and solver.
+#   _Watch       Counts a call's rounds, reports them, and knows when the call is over.
 #   _Frame       The coordinates in which M0 is I, and the way back to the caller's units.
 #   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
 #   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
-#   _Space       A sample under one metric. It gives distances in pieces, and bounds their error.
 #   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
 
 # ---- Small helpers, the same in both modules
@@ -1647,7 +1643,6 @@ def _warn(message: str, category: type[Warning]) -> None:
 
 _BATCH_TOL = 1e-5  # of `solve`; it then ends within about 0.01% of the optimum,
 _ONLINE_TOL = 3e-3  # and online within about 2%, beyond which that solver only creeps
-_PAPER_ROWS = 4096  # that the paper's pairs are drawn from, over two for each of their rows
 _PAPER_GAMMA = 1000.0  # the paper gives none; values from 100 up serve alike
 _PAPER_TOL = 0.01  # the pairs are only a sample
 
@@ -1657,7 +1652,7 @@ def _fit_random(
 ) -> _Array:
     """Rescale the rows, solve on the paper's pairs from a random U, and scale the result back."""
     frame = _frame(_by_column(_standard_deviation, X), init, standardize)
-    sample = classes.draw(_PAPER_ROWS, plan.rng)
+    sample = classes.draw(_ENOUGH_ROWS, plan.rng)
     E = frame.coordinates(_centred(X[sample.rows]))
     d = E.shape[1]
 
@@ -1761,7 +1756,7 @@ def _usual_frame(X: _Array, init: Any, standardize: bool, rng: np.random.Generat
     """Take as M0 a caller's `init`, the starting scale, or the Euclidean distance."""
     if init is None and not standardize:
         return _Frame(np.ones(X.shape[1]))
-    return _frame(_starting_scale(_at_most(X, _SCALE_ROWS, rng), X), init, standardize)
+    return _frame(_starting_scale(_at_most(X, _ENOUGH_ROWS, rng), X), init, standardize)
 
 
 def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
@@ -1813,70 +1808,60 @@ def _rounding(A: _Array) -> float:
 
 # ---- The starting scale, the same in both modules
 
-_SCALE_ROWS = 4096  # that the columns' scales are measured on
 _SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
 _WILD = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
 
-_Spread = Callable[[_Array, int], _Array]  # of (columns, rows) sorted deviations, and the true n
 
-
-def _by_column(spread_of: _Spread, X: _Array, n: int | None = None) -> _Array:
-    """Measure the spread of the columns, a few at a time, from their sorted deviations.
-
-    If there are n rows in all, those that X leaves out hold the median.
-    """
-    n = len(X) if n is None else n
+def _by_column(spread_of: Callable[[_Array], _Array], X: _Array) -> _Array:
+    """Measure the spread of the columns, a few at a time, from their sorted deviations."""
     scale = np.empty(X.shape[1])
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
         columns = np.sort(_floats(X.T[piece]))
         medians = columns[:, [len(X) // 2]]
-        spread = spread_of(columns - medians, n)
+        spread = spread_of(columns - medians)
         least_spread = _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
         scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _starting_scale(some: Any, X: Any, by_column: Callable[..., _Array] = _by_column) -> _Array:
+def _starting_scale(some: _Array, X: _Array) -> _Array:
     """Return how much two of some rows of X typically differ in each column, if they differ.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
     scale, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = by_column(_typical_difference, some)
+    scale = _by_column(_typical_difference, some)
     looks_constant = scale == _CONSTANT_SCALE  # but the rest of X may hold a rare value
-    scale[looks_constant] = by_column(_two_valued_difference, X[:, looks_constant])
+    scale[looks_constant] = _by_column(_two_valued_difference, X[:, looks_constant])
     return scale
 
 
-def _typical_difference(deviations: _Array, n: int) -> _Array:
+def _typical_difference(deviations: _Array) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
-    is_code = _are_codes(deviations, n)
-    spread = _standard_deviation(deviations * ~is_code, n - is_code.sum(axis=1))
-    return spread / np.sqrt(_chance_to_differ(deviations, n) + _NEGLIGIBLE)
+    spread = deviations.std(axis=1, where=~_are_codes(deviations))
+    return spread / np.sqrt(_chance_to_differ(deviations) + _NEGLIGIBLE)
 
 
-def _two_valued_difference(deviations: _Array, n: int) -> _Array:
+def _two_valued_difference(deviations: _Array) -> _Array:
     """Return what `_typical_difference` gives for a column that holds only its two extremes."""
     return np.ptp(deviations, axis=1) / np.sqrt(2)
 
 
-def _chance_to_differ(deviations: _Array, n: int) -> _Array:
-    given = deviations.shape[1]
+def _chance_to_differ(deviations: _Array) -> _Array:
+    n = deviations.shape[1]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(given), axis=1)
-    differing_pairs = smaller_values.sum(axis=1)
-    differing_pairs += (n - given) * np.count_nonzero(deviations, axis=1)  # with the rows left out
-    return 2 * differing_pairs / max(n * (n - 1), 1)
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis=1)
+    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
 
 
-def _are_codes(deviations: _Array, n: int) -> _Array:
+def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
     sizes = np.sort(np.abs(deviations))
     nonzero = np.count_nonzero(deviations, axis=1)
-    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * n), nonzero // 2)
+    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * sizes.shape[1]), nonzero // 2)
     rank_from_top = np.arange(sizes.shape[1] - 1, 0, -1)
     is_suspect = rank_from_top <= suspects[:, None]
     is_jump = sizes[:, 1:] > _WILD * sizes[:, :-1]
@@ -1884,8 +1869,8 @@ def _are_codes(deviations: _Array, n: int) -> _Array:
     return np.abs(deviations) >= least_code[:, None]
 
 
-def _standard_deviation(deviations: _Array, n: Any) -> _Array:
-    return np.sqrt(_squared_norms(deviations) / n - (deviations.sum(axis=1) / n) ** 2)
+def _standard_deviation(deviations: _Array) -> _Array:
+    return deviations.std(axis=1)
 
 
 def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
@@ -1924,7 +1909,7 @@ def _largest_size(X: Any) -> float:
 
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
-_NEIGHBOURS = 9  # of each kind
+_NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
@@ -2058,25 +2043,9 @@ def _keep_least(
                 key = max(kept, key)
 
 
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor to each of its near rows."""
-    D = np.empty(near.shape)
-    for a in range(len(anchors)):
-        i = anchors[a]
-        for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
-                total = E.dtype.type(0)
-                for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    total += difference * difference
-                D[kind, nth, a] = total
-    return D
-
-
 # ---- Sampling, the same in both modules
 
+_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
 _LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
 
@@ -2228,8 +2197,8 @@ class _Reporter:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
-_MOST_COLUMNS = 12_000
-_PEAK_MATRICES = 12  # d x d, of a fit in all directions
+_MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
+_PEAK_MATRICES = 12  # d x d, that a fit in all directions holds at once
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
 _LABEL_SETS = (
     "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
@@ -2245,7 +2214,7 @@ _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be on
 
 
 def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has no classes, and so no use for a compressed fit, what to do with sparse rows."""
+    """Tell a caller who has no classes what to do with sparse rows."""
     if sparse.issparse(X):
         raise TypeError(
             "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
@@ -2472,11 +2441,11 @@ def _check_classes(y: Any, n: int) -> _Array:
     return labels
 
 
-def _check_groups(groups: Any, n: int, strategy: str) -> _Array | None:
+def _check_groups(groups: Any, n: int, strategy: str, takes_groups: bool) -> _Array | None:
     """Return group codes, if there are groups."""
     if groups is None:
         return None
-    if strategy not in ("nearest", "ranking"):
+    if not takes_groups:
         raise ValueError(f"strategy={strategy!r} takes no groups; use the default, 'nearest'")
     codes, names = _encode(_check_labels(groups, n, "groups"))
     if len(names) == 1:
