@@ -1,8 +1,11 @@
 """examples/read_table.py, on files as people save them."""
 
+import gzip
 from pathlib import Path
 
 import pytest
+
+import ldmlt
 
 pd = pytest.importorskip("pandas")
 
@@ -11,7 +14,7 @@ CLEAN = "id,town,kind\n0,Köln,oak\n1,New York,None\n2,NA,elm\n"
 
 @pytest.fixture
 def read(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parent / "examples")
+    monkeypatch.syspath_prepend(Path(ldmlt.__file__).parent / "examples")
     module = __import__("read_table")
 
     def read(text, saved_as="utf-8", **options):
@@ -49,6 +52,46 @@ def test_rs_row_names_are_not_a_column(read, names):
     named = [f'"{name}",{row}' for name, row in zip(names, rows, strict=True)]
     table = read("\n".join([header, *named]))
     pd.testing.assert_frame_equal(table.set_axis([2, 3, 4]), read(CLEAN))
+
+
+@pytest.mark.parametrize("name", ["mass, kg", "mass, net, kg", '"mass\nin kg"', '"mass; kg"'])
+@pytest.mark.parametrize("sep", [";", "\t"])
+def test_a_name_does_not_mislead_about_the_separator(read, name, sep):
+    table = read(f"{name}{sep}height{sep}kind\n24,38{sep}4,69{sep}south\n")
+    assert table.loc[2].to_dict() == {name.strip('"'): 24.38, "height": 4.69, "kind": "south"}
+
+
+@pytest.mark.parametrize("name", ["mass; kg", '"mass\nin kg"'])
+def test_nor_does_it_among_commas(read, name):
+    assert list(read(f"{name},kind\n1,oak\n2,elm;ash\n3,elm\n4,elm\n")) == [name.strip('"'), "kind"]
+
+
+def test_a_tab_can_be_given_as_it_is_typed(read):
+    assert read('"a"\t"b"\n"x"\t1\n', sep=r"\t").loc[2].to_dict() == {"a": "x", "b": 1}
+    with pytest.raises(ValueError, match="with quotes: give one character"):
+        read('"a"::"b"\n"x"::1\n', sep="::")
+
+
+def test_decimal_commas_give_the_clean_table(read):
+    clean = 'a,b,c,d,e\n24.38,1.234,1234,250.1,"x, y"\n-1e-05,None,12,1.234,z\n1234.5,,7,3,z\n'
+    saved = "a;b;c;d;e\n24,38;1,234;1.234;250.1;x, y\n-1,0E-05;None;12;1.234;z\n1.234,5;;7;3;z\n"
+    pd.testing.assert_frame_equal(read(saved), read(clean))
+
+
+@pytest.mark.parametrize(("text", "cell"), [("a;b\n1,234;x\n", "1,234"), ('a,b\n"1,3",x\n', "1,3")])
+def test_a_comma_that_may_mark_thousands_or_a_list_stays_text(read, text, cell):
+    assert read(text).loc[2, "a"] == cell
+
+
+def test_codes_stay_as_they_are_written(read):
+    table = read("a,b,c\n007,007,7\n250.10,250.10,8.0\n", codes_among=lambda cells: ["b", "c"])
+    assert table.to_dict("list") == {"a": [7, 250.1], "b": ["007", "250.10"], "c": [7, 8]}
+
+
+def test_a_compressed_file_is_read(read, tmp_path):
+    path = tmp_path / "table.csv.gz"
+    path.write_bytes(gzip.compress(CLEAN.encode()))
+    pd.testing.assert_frame_equal(__import__("read_table").read_table(path), read(CLEAN))
 
 
 def test_an_empty_last_column_shifts_nothing(read):
