@@ -1,5 +1,6 @@
 """examples/did_it_help.py, on tables as people hold them."""
 
+import io
 import os
 import re
 import shutil
@@ -11,14 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import ldmlt
 from conftest import hidden_classes
 
 pd = pytest.importorskip("pandas")
 joblib = pytest.importorskip("joblib")
 neighbors = pytest.importorskip("sklearn.neighbors")
+sklearn = pytest.importorskip("sklearn")
 matplotlib = pytest.importorskip("matplotlib")
 
-ROOT = Path(__file__).parent
+ROOT = Path(ldmlt.__file__).parent
 
 # NumPy 1.24.0 warns when `to_csv` writes a gap.
 pytestmark = pytest.mark.filterwarnings(
@@ -111,6 +114,31 @@ def test_groups_stop_a_flattering_score(script, rng):
     assert script.did_it_help(table.assign(who=subject), "ill", "who")[0]["score"].max() < 70
 
 
+def test_every_metric_is_fitted_with_its_rows_groups(script, noise, monkeypatch):
+    calls = []
+
+    def learn(Z, y, groups=None):
+        calls.append((Z[:, 0], groups))
+        return np.eye(1)
+
+    monkeypatch.setitem(script.LEARNERS, "classes", {"spy": learn, "no learning": None})
+    subject = np.arange(200) % 25
+    table = pd.DataFrame({"mass": subject + 0.5, "who": subject, "kind": noise["kind"]})
+    script.did_it_help(table, "kind", "who", save="model.joblib")
+    assert len(calls) == 6  # five folds, and the saved model
+    for mass, groups in calls:
+        assert groups is not None
+        assert np.array_equal(pd.factorize(groups)[0], pd.factorize(mass)[0])
+
+
+def test_every_fold_of_groups_holds_the_rare_class(script, rng, monkeypatch, capsys):
+    monkeypatch.setattr(script, "REPEATS", 2)
+    subject = np.arange(160) // 4
+    table = pd.DataFrame({"a": rng.normal(size=160), "who": subject, "ill": subject < 5})
+    script.did_it_help(table, "ill", "who")
+    assert printed_score(capsys.readouterr().out, "always the commonest class") == 50
+
+
 def test_the_interval_is_nadeau_and_bengios(script):
     scores = pd.DataFrame({script.NOTHING: 50.0, "a": [51.0, 52, 53, 54, 55]})
     row = script.gains(scores, 5).loc["a"]
@@ -169,6 +197,31 @@ def test_a_rare_class_counts_as_much_as_a_common_one(script, noise, capsys):
     assert printed_score(out, "no learning") < 70
 
 
+def test_a_rare_class_is_found_by_the_peers_and_by_the_saved_vote(script, rng, capsys):
+    is_ill = np.arange(4000) % 20 == 0
+    table = pd.DataFrame({"a": rng.normal(size=4000) + 1.3 * is_ill, "ill": is_ill})
+    scores, _ = script.did_it_help(table[:2000], "ill", save="model.joblib")
+    assert scores["score"].min() > 58
+    assert printed_score(capsys.readouterr().out, "gradient boosting") > 56
+
+    model = joblib.load("model.joblib")
+    new = table[2000:]
+    predicted = model.predict(new)
+    assert predicted[new["ill"]].mean() > 0.35 and predicted[~new["ill"]].mean() < 0.3
+    _, nearest = model[-1].kneighbors(model[:-1].transform(new))
+    ill_neighbours = model.known_rows_["ill"].to_numpy()[nearest].sum(axis=1)
+    chance = 19 * ill_neighbours / (19 * ill_neighbours + 5 - ill_neighbours)
+    assert model.classes_.tolist() == [False, True]
+    assert np.allclose(model.predict_proba(new)[:, 1], chance)
+    assert np.array_equal(predicted, chance > 0.5)
+
+
+def test_a_column_that_singles_out_a_rare_class_is_named(script, noise, capsys):
+    rows = np.arange(200)
+    script.did_it_help(noise.assign(kind=rows % 20 == 0, seen=rows % 20 + rows % 3 / 2 < 2), "kind")
+    assert "'seen' alone nearly decides" in capsys.readouterr().out
+
+
 def test_it_says_when_boosting_leads(script, rng, capsys):
     table = pd.DataFrame(rng.normal(size=(300, 3)))
     table["kind"] = table[0] > 0
@@ -219,6 +272,7 @@ def test_untidy_tables_give_the_same_report(run, table):
     table["shop"] = table["shop"].replace("A", "É")
     table.to_csv("plain.csv", index=False)
     table.to_csv("saved.csv", index=False, sep=";", encoding="utf-8-sig", lineterminator="\r\n")
+    table.to_csv("europe.csv", index=False, sep=";", decimal=",")
     untidy = table.iloc[:, ::-1].assign(source="survey")
     untidy.loc[::2, ["shop", "kind"]] += " "
     untidy.loc[::3, "shop"] = untidy["shop"].replace("É", unicodedata.normalize("NFD", "É"))
@@ -226,6 +280,7 @@ def test_untidy_tables_give_the_same_report(run, table):
     untidy.to_csv("untidy.csv", index=False, sep="x", encoding="utf-16")
     expected = run("plain.csv", "kind").out
     assert run("saved.csv", "kind").out == expected
+    assert run("europe.csv", "kind").out == expected
     assert run("untidy.csv", "--sep", "x", "kind", "--encoding", "utf-16").out == expected
 
 
@@ -249,6 +304,37 @@ def test_any_value_can_name_a_class(run, table, classes):
     table.assign(kind=classes * 80).to_csv("table.csv", index=False)
     out = run("table.csv", "kind").out
     assert "240 rows; 'kind' is read as 3 classes" in out and printed_score(out, "ldmlt.fit") > 80
+
+
+@pytest.mark.parametrize(
+    ("written", "predicted"),
+    [
+        (["250.1", "250.10", "401.90"], ["250.1", "250.10", "401.90"]),
+        (["007", "7", "12"], ["007", "7", "12"]),
+        (["1", "2", "2.0"], [1, 2, 2]),
+        (["TRUE", "FALSE", "False"], [True, False, False]),
+    ],
+)
+def test_classes_are_predicted_as_the_file_has_them(run, written, predicted):
+    table = pd.DataFrame({"a": [0.5, 1.5, 2.5] * 10, " Kind ": written * 10})
+    table.to_csv("table.csv", index=False)
+    run("table.csv", "kind", "--save", "model.joblib")
+    assert joblib.load("model.joblib").predict(table[:3]).tolist() == predicted
+
+
+def test_subjects_stay_codes_and_a_number_to_predict_stays_a_number(run, noise):
+    table = noise.drop(columns="kind").assign(who=["1.1", "1.10", "01.1", "2"] * 50)
+    table.to_csv("table.csv", index=False, float_format="%.2f")
+    run("table.csv", "a", "who", "--save", "model.joblib")
+    known = joblib.load("model.joblib").known_rows_
+    assert known["who"].tolist() == table["who"].tolist()
+    assert known["a"].mean() == pytest.approx(table["a"].mean(), abs=0.01)
+
+
+def test_an_option_is_not_guessed_from_an_ambiguous_start(run, capsys):
+    with pytest.raises(SystemExit):
+        run("--k", "classes")
+    assert "--kind, --keep" in capsys.readouterr().err
 
 
 def test_none_names_a_class_among_numbered_ones(run, table):
@@ -279,7 +365,7 @@ def test_a_file_that_cannot_be_written_does_not_cost_the_verdict(run, noise, cap
 
 def test_bad_tables_get_a_message_that_names_the_cause(run, table):
     table.to_csv("plain.csv", index=False)
-    table.to_csv("commas.csv", index=False, sep=";", decimal=",")
+    table.to_csv("commas.csv", index=False, decimal=",")
     table.assign(d=table["d"].astype(object).mask(table.index == 7, "?")).to_csv("stray.csv")
     table.assign(d=table["d"].mask(table.index == 7, np.inf)).to_csv("infinite.csv")
     table.assign(same=1).to_csv("same.csv")
@@ -314,11 +400,23 @@ def test_bad_tables_get_a_message_that_names_the_cause(run, table):
 
 # ---- Something to keep
 
-RECIPE = """
-model = joblib.load("model.joblib")
-predicted = model.predict(new)
-nearest = model.known_rows_.iloc[model[-1].kneighbors(model[:-1].transform(new))[1].ravel()]
-"""
+PAGE = (ROOT / "docs" / "did_it_help.md").read_text("utf-8")
+RECIPE = re.findall(r"```python\n(.*?)```", PAGE, re.S)[-1]
+
+
+@pytest.fixture
+def model_of(script):
+    def model_of(codes):
+        """Return a saved model that predicts each code's place in the list, from that code."""
+        table = pd.DataFrame({"code": codes * 10, "place": list(range(len(codes))) * 10})
+        script.did_it_help(table, "place", keep="code", save="model.joblib")
+        return joblib.load("model.joblib")
+
+    return model_of
+
+
+def read_by_pandas(*cells):
+    return pd.read_csv(io.StringIO("code,other\n" + "".join(f"{cell},0\n" for cell in cells)))
 
 
 def test_the_saved_model_predicts_raw_rows_without_the_project(run, table):
@@ -328,9 +426,8 @@ def test_the_saved_model_predicts_raw_rows_without_the_project(run, table):
     table[180:].iloc[:, ::-1].drop(columns="kind").to_csv("new.csv", index=False)
     run("known.csv", "kind", "--save", "model.joblib")
     program = [
-        "import sys, joblib, pandas",
+        "import sys",
         "sys.modules.update(dict.fromkeys(['did_it_help', 'read_table', 'ldmlt', 'smml']))",
-        "new = pandas.read_csv('new.csv')",
         RECIPE,
         "joblib.dump((predicted, nearest, len(model.known_rows_)), 'found.joblib')",
     ]
@@ -350,6 +447,74 @@ def test_the_saved_model_reads_categories_as_the_script_did(script, noise):
         new = pd.DataFrame({400: 0.0, "b": np.nan, "rooms": rooms})
         assert model.predict(new).tolist() == kinds
     assert model.predict(new.assign(rooms="never seen")).shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("codes", "cells"),
+    [
+        (["01", "02", "X9"], ["01", "02"]),
+        (["01", "02", None, "X9"], ["01", "02", ""]),
+        (["0.50", "-1.0", "+10", "0", "other"], ["0.50", "-1.0", "+10", "0"]),
+        (["TRUE", "FALSE", "unsure"], ["TRUE", "FALSE"]),
+        ([True, False], ["TRUE", "false "]),
+        (["Straße", "New york", "None"], ["STRASSE", "nEW yORK", "NONE"]),
+        (["NA", "EU", "AS"], ["NA", "eu"]),
+        (["AA", "Aa", "aa", "", "none"], ["AA ", "Aa", "aa", "", "none"]),
+        (["250.1", "250.10", "V45"], ["250.1", "250.10", "V45"]),
+    ],
+)
+def test_the_saved_model_knows_a_category_in_another_form(model_of, codes, cells):
+    predicted = model_of(codes).predict(read_by_pandas(*cells))
+    assert predicted.tolist() == list(range(len(cells)))
+
+
+def test_a_form_that_fits_two_categories_is_refused_by_name(model_of):
+    model = model_of(["250.1", "250.10", "AA", "Aa"])
+    for cell, shown in (("250.10", "250.1"), ("aA", "aA")):
+        with pytest.raises(ValueError, match=f"{shown} in column 'code' fits none or several"):
+            model.predict(read_by_pandas(cell))
+
+
+def test_a_few_new_categories_are_predicted_and_a_column_of_them_is_refused(model_of):
+    model = model_of(["F", "M"])
+    assert model.predict(read_by_pandas(*["M"] * 60, *["X"] * 30))[:60].all()
+    assert len(model.predict(read_by_pandas("X", "Y"))) == 2
+    assert len(model.predict(read_by_pandas(*[""] * 30))) == 30
+    with pytest.raises(ValueError, match=r"female in column 'code'.*\['F', 'M'\]"):
+        model.predict(read_by_pandas(*["female", "male"] * 15))
+
+
+def test_new_categories_are_expected_where_most_were_seen_once(script, noise):
+    towns = [f"town {min(number, 160)}" for number in range(200)]
+    script.did_it_help(noise.assign(town=towns), "kind", keep="town", save="model.joblib")
+    new = noise.assign(town=towns[-40:] + [f"city {number}" for number in range(160)])
+    assert len(joblib.load("model.joblib").predict(new)) == 200
+
+
+def test_the_saved_model_reads_numbers_as_the_script_did(script, noise):
+    script.did_it_help(noise, "b", drop="kind", save="model.joblib")
+    model = joblib.load("model.joblib")
+    expected = model.predict(pd.DataFrame({"a": [1.5, np.nan, np.nan, np.nan]}))
+    for cells, dtype in (
+        ([" 1.5", "None", " ", None], object),
+        (["1.5", "None", pd.NA, pd.NaT], object),
+        (["1.5", "None ", "", None], "string"),
+        ([1.5, None, None, None], "Float64"),
+    ):
+        assert np.array_equal(model.predict(pd.DataFrame({"a": cells}, dtype=dtype)), expected)
+    with pytest.raises(ValueError, match="'1,5'.*column 'a'"):
+        model.predict(pd.DataFrame({"a": ["1,5"]}))
+    with pytest.raises(ValueError, match="missing.*'a'"):
+        model.predict(pd.DataFrame({"z": [1.5]}))
+
+
+def test_scikit_learns_pandas_output_changes_nothing(script, table):
+    expected, _ = script.did_it_help(table, "kind", save="model.joblib")
+    predicted = joblib.load("model.joblib").predict(table)
+    with sklearn.config_context(transform_output="pandas"):
+        scores, _ = script.did_it_help(table, "kind", save="model.joblib")
+        assert np.array_equal(joblib.load("model.joblib").predict(table), predicted)
+    pd.testing.assert_frame_equal(scores, expected)
 
 
 def test_no_learning_is_saved_if_it_scores_best(script, table, monkeypatch, capsys):

@@ -8,9 +8,6 @@ subject has several rows: a plain cross-validation flatters such data.
 
 To use it elsewhere, copy this file with ldmlt.py and smml.py. That is all that the function
 needs. To give the command a CSV file, copy read_table.py too.
-
-The file has five parts: the function; the rows and columns that can be used; the models;
-their scores; and the report.
 """
 
 import argparse
@@ -21,6 +18,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from operator import itemgetter, methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +29,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import stats
+from sklearn import config_context
 from sklearn.compose import ColumnTransformer
 from sklearn.datasets import load_wine
 from sklearn.decomposition import PCA
@@ -73,7 +72,7 @@ DECISIVE_SCORE = 90  # of one column alone
 CLEAR_LEAD = 1  # in points
 MOST_LISTED = 5  # in the report
 MOST_SHOWN = 15  # columns in the picture
-MOST_LETTERS = 30  # of a name in the picture
+SHORT_NAME = "{!s:.30}"  # in the picture
 COLOURS = 10  # that matplotlib has for classes
 
 # Fewer and smaller trees than scikit-learn's defaults: about as accurate, in a quarter of the time.
@@ -89,6 +88,7 @@ BOOSTING_OPTIONS = {
     "random_state": 0,
 }
 
+GAP = r"^\s*(nan|None|<NA>|NaT)?\s*$"
 NUMBER = r"[-+\u2212($€£\s]*\d[\d.,'\s]*[-)%$€£]?"  # as people write one
 MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 DATE_FORMS = [
@@ -107,9 +107,33 @@ TIDYING: list[Callable[[Any], str]] = [
 ]
 CATEGORY_TIDYING: list[Callable[[Any], str]] = [
     *TIDYING,
-    partial(re.sub, r"^(nan|None|<NA>|NaT)$", ""),  # every gap is one category
+    partial(re.sub, GAP, ""),  # every gap is one category
     partial(re.sub, r"^(-?\d+)\.0$", r"\1"),  # beside a gap, pandas reads 2 as 2.0
 ]
+FOLDING: list[Callable[[Any], str]] = [  # leaves what all the spellings of a value have in common
+    *TIDYING,
+    partial(unicodedata.normalize, "NFKC"),
+    str.casefold,
+    methodcaller("rstrip", "."),
+    partial(re.sub, r"^(nan|none|null|n/?a)$", ""),
+    partial(re.sub, r"^(?=.*\d)\+?(-?)0*(\d*)(?:\.(\d*?)0*)?$", r"\1\2.\3"),  # 07.50 is 7.5
+]
+
+# How the saved model reads categories: it holds this text, for DataFrame.eval. Another spelling
+# will do if it fits only one category. The last line raises, since a complaint is no float.
+MATCHING = f"""
+text = cell.pipe(@tidy)
+form = text.pipe(@fold)
+is_exact = text.isin(@categories) & ~cell.isin(@numbers)
+category = text.where(is_exact, form.map(@meanings))
+is_ambiguous = category.isna() & form.isin(@forms)
+is_new = ~form.isin(@forms) & (form != "")
+is_foreign = is_new & (is_new.sum() >= {LEAST_ROWS}) & (is_new.mean() > @most_new)
+refusal = text.where(is_ambiguous | is_foreign).dropna().add(@complaint).astype("float")
+"""
+
+Models = dict[str, Pipeline]  # by their names in the report
+Split = tuple[np.ndarray, np.ndarray]  # the row numbers to learn from, and those to test
 
 
 class Task(NamedTuple):
@@ -125,16 +149,10 @@ class Task(NamedTuple):
         return Task(self.X.iloc[rows], self.y[rows], groups, self.kind)
 
 
-class Split(NamedTuple):
-    """Row numbers of a task."""
-
-    train: np.ndarray
-    test: np.ndarray
-
-
 # ======== 1. The function ==================================================================
 
 
+@config_context(transform_output="default")
 def did_it_help(
     table: pd.DataFrame,
     label: str,
@@ -159,13 +177,13 @@ def did_it_help(
     folds = count_folds(task)
     splits = splits_of(task, folds)
 
-    scores, models_by_fold = cross_validate(task, splits, folds)
+    scores, models_by_fold = cross_validate(task, splits)
     summary = gains(scores, folds)
     metrics = summary.loc[list(LEARNERS[task.kind])]
     best = metrics["gain"].idxmax()  # of the learned metrics
     winner = metrics["score"].idxmax()  # which may be no learning
 
-    best_by_fold = [models[best] for models in models_by_fold]
+    best_by_fold = [models[best] for models in models_by_fold[:folds]]
     importance = importance_of_columns(task, splits[:folds], best_by_fold)
     alone = scores_of_single_columns(task, splits[:folds])
     decisive = alone[alone >= DECISIVE_SCORE].nlargest(MOST_LISTED)
@@ -173,14 +191,13 @@ def did_it_help(
     print_scores(task, label, summary)
     print(f"\nPoints lost when a column is shuffled, under {best}:")
     print(importance.head(MOST_LISTED).to_string(float_format="{:.1f}".format), end="\n\n")
-    print_decisive_columns(decisive, label)
-    print_lead_of_boosting(summary, winner)
+    print_advice(decisive, label, summary, winner)
     try:
         if save is not None:
             joblib.dump(model_for_raw_rows(task, winner, known_rows), save)
             print(f"Wrote {save}: the neighbour vote with {winner}, and the table's rows.")
         shown = {name: models_by_fold[0][name] for name in (NOTHING, best)}
-        draw(shown, task.take(splits[0].test), label, importance, picture)
+        draw(shown, task.take(splits[0][1]), label, importance, picture)
         print(f"Wrote {picture}.")
     finally:  # a file that cannot be written must not cost the verdict
         print(conclusion(best, summary.loc[best]) + caveat(decisive))
@@ -201,63 +218,58 @@ def task_of(
     """Return what there is to learn from, and the rows of the table that it came from."""
     if kind is not None and kind not in LEARNERS:
         raise ValueError(f"kind must be one of {list(LEARNERS)}; got {kind!r}")
-    names = [str(name).strip() for name in table.columns]
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"two columns are called {name!r}: rename one")
+    names = pd.Series([str(name).strip() for name in table.columns])
+    if not names.is_unique:
+        raise ValueError(f"two columns are called {names.mode()[0]!r}: rename one")
     needed = find_columns([label] if group is None else [label, group], names)
     label_name = needed[0]
     unused = needed + find_columns(drop, names)
     kept = find_columns(keep, names)
 
-    cells = table.copy().set_axis(names, axis="columns").infer_objects()
-    if kind == "number" or (kind is None and has_many_numbers(cells[label_name])):
-        cells[label_name] = with_none_as_a_gap(cells[label_name])
+    cells = table.copy().set_axis(list(names), axis="columns").infer_objects()
+    kind_found = kind or kind_of(cells[label_name])
+    if kind_found == "number":  # "None" is then a gap; among classes it names one
+        cells[label_name] = cells[label_name].mask(as_categories(cells[label_name]) == "")
     is_known = rows_that_have(needed, cells)
     cells = cells[is_known]
     X = features_of(cells.drop(columns=unused), kept)
 
     labels = cells[label_name]
-    if tidied(labels, TIDYING).nunique() == 1:
+    if tidied(labels).nunique() == 1:
         raise ValueError(f"{label_name!r} is the same in every row: name another label")
-    kind = kind or kind_of(labels)
-    y = numbers_to_predict(labels) if kind == "number" else classes_to_predict(labels)
+    if kind is None and numbers_in(labels) is None:
+        refuse_spoiled_numbers(tidied(labels), "Or give --kind classes")
+    y = numbers_to_predict(labels) if kind_found == "number" else classes_to_predict(labels)
 
     groups = None
     if group is not None:
-        subjects = tidied(cells[needed[1]], TIDYING)
+        subjects = tidied(cells[needed[1]])
         warn_of_spellings(subjects)
         groups = pd.factorize(subjects)[0]
-    return Task(X, y, groups, kind), table[is_known]
+    return Task(X, y, groups, kind_found), table[is_known]
 
 
-def find_columns(wanted: str | Iterable[Hashable], names: list[str]) -> list[str]:
+def find_columns(wanted: str | Iterable[Hashable], names: pd.Series) -> list[str]:
     """Return the table's own spelling of each wanted name."""
     if isinstance(wanted, str):
         wanted = [wanted]
     found = []
     for asked in wanted:
-        matches = [name for name in names if name == str(asked).strip()]
-        if not matches:
-            matches = [name for name in names if folded(name) == folded(str(asked))]
+        matches = names[names == str(asked).strip()]
+        if matches.empty:
+            matches = names[folded(names) == folded(pd.Series([asked]))[0]]
         if len(matches) != 1:
             raise ValueError(
-                f"there is no column {asked!r}; the table has {names}. If those are not a file's "
-                "column names, delete any title or 'sep=' line above the header, or give --sep"
+                f"there is no column {asked!r}; the table has {list(names)}. If those are not a "
+                "file's column names, delete any title or 'sep=' line above them, or give --sep"
             )
-        found.append(matches[0])
+        found.append(matches.iloc[0])
     return found
 
 
-def has_many_numbers(labels: pd.Series) -> bool:
+def kind_of(labels: pd.Series) -> str:
     numbers = numbers_in(labels)
-    return numbers is not None and numbers.nunique() > MOST_CLASSES
-
-
-def with_none_as_a_gap(labels: pd.Series) -> pd.Series:
-    """In a number to predict, "None" is a gap. Among classes it names one."""
-    numbers = numbers_in(labels)
-    return labels if numbers is None else labels.mask(numbers.isna().to_numpy())
+    return "number" if numbers is not None and numbers.nunique() > MOST_CLASSES else "classes"
 
 
 def rows_that_have(needed: list[str], cells: pd.DataFrame) -> np.ndarray:
@@ -265,7 +277,7 @@ def rows_that_have(needed: list[str], cells: pd.DataFrame) -> np.ndarray:
     is_known = np.ones(len(cells), bool)
     for name in needed:
         is_known &= cells[name].notna().to_numpy()
-        is_known &= (tidied(cells[name], TIDYING) != "").to_numpy()
+        is_known &= (tidied(cells[name]) != "").to_numpy()
     lost = cells[~is_known].dropna(how="all")  # an empty row is no loss
     if len(lost):
         print(
@@ -277,20 +289,19 @@ def rows_that_have(needed: list[str], cells: pd.DataFrame) -> np.ndarray:
     return is_known
 
 
-def tidied(column: pd.Series, steps: list[Callable[[Any], str]]) -> pd.Series:
-    text = column.astype(object).map(str)
-    tidy_forms = {}
-    for value in text.unique():
-        form = value
-        for step in steps:
-            form = step(form)
-        tidy_forms[value] = form
-    return text.map(tidy_forms)
+def chain(*functions: Callable[..., Any]) -> Pipeline:
+    """Return a step that calls these functions in turn."""
+    return make_pipeline(*map(FunctionTransformer, functions)).set_output(transform="default")
 
 
-def folded(text: str) -> str:
-    """Return what is left of a text without its case, its letters' forms and a final stop."""
-    return unicodedata.normalize("NFKC", text).casefold().strip().rstrip(".")
+def on_each_cell(steps: list[Callable[[Any], str]]) -> Callable[[pd.Series], pd.Series]:
+    maps = [methodcaller("map", step) for step in steps]
+    return chain(methodcaller("astype", object), *maps).transform
+
+
+tidied = on_each_cell(TIDYING)
+as_categories = on_each_cell(CATEGORY_TIDYING)
+folded = on_each_cell(FOLDING)
 
 
 def features_of(cells: pd.DataFrame, kept: list[str]) -> pd.DataFrame:
@@ -312,7 +323,7 @@ def feature_of(column: pd.Series, is_kept: bool) -> pd.Series | None:
         if not str(column.name).startswith("Unnamed: "):  # pandas' name for a blank header
             print(f"Left out {column.name!r}: it holds only gaps, and 'None' counts as one.")
         return None
-    feature = tidied(column, CATEGORY_TIDYING) if numbers is None else numbers
+    feature = as_categories(column) if numbers is None else numbers
     if feature.nunique(dropna=False) == 1:  # it adds nothing to any distance
         return None
     if not is_kept:
@@ -332,7 +343,7 @@ def numbers_in(column: pd.Series) -> pd.Series | None:
     if pd.api.types.is_any_real_numeric_dtype(column):
         numbers = column.astype(float)
     else:
-        text = tidied(column, CATEGORY_TIDYING)
+        text = as_categories(column)
         numbers = pd.to_numeric(text, errors="coerce").astype(float)
         if (numbers.isna() & (text != "")).any():
             return None
@@ -351,12 +362,7 @@ def doubt_of_numbers(column: pd.Series) -> str | None:
     if (numbers % 1 != 0).any() or numbers.nunique() < LEAST_COUNTED:
         return None
     if numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing:
-        if numbers.is_unique:
-            return "its whole numbers rise or fall with the row, like row numbers"
-        return (
-            "its whole numbers rise or fall with the row, like the numbers of subjects. "
-            "If that is what they are, give it as the group"
-        )
+        return "its whole numbers rise or fall with the row. If it names subjects, it is the group"
     if column.name == "Unnamed: 0":
         return "it comes first and has no name, like the row numbers that pandas and R save"
     return None
@@ -393,23 +399,14 @@ def refuse_spoiled_numbers(text: pd.Series, other_remedy: str) -> None:
 
 def warn_of_spellings(text: pd.Series) -> None:
     """Warn, and do not merge: "Yes" and "yes" are one answer, but "AA" and "Aa" two genotypes."""
-    spellings: dict[str, list[str]] = {}
-    for value in text.unique():
-        spellings.setdefault(folded(value), []).append(value)
-    alike = [values for values in spellings.values() if len(values) > 1]
+    values = text.drop_duplicates().reset_index(drop=True)
+    alike = [list(same) for same in values.groupby(folded(values)).unique() if len(same) > 1]
     if alike:
         print(
             f"warning: in column {text.name!r}, the spellings {alike[:MOST_LISTED]} count as "
             "different values. If they mean the same, spell them alike.",
             file=sys.stderr,
         )
-
-
-def kind_of(column: pd.Series) -> str:
-    """Tell from the labels whether they are classes or a number."""
-    if numbers_in(column) is None:
-        refuse_spoiled_numbers(tidied(column, TIDYING), "Or give --kind classes")
-    return "number" if has_many_numbers(column) else "classes"
 
 
 def numbers_to_predict(column: pd.Series) -> np.ndarray:
@@ -428,13 +425,11 @@ def numbers_to_predict(column: pd.Series) -> np.ndarray:
 
 def classes_to_predict(column: pd.Series) -> np.ndarray:
     """Return booleans and whole numbers as they are, and all else as text."""
-    text = tidied(column, TIDYING)
+    text = tidied(column)
     check_class_sizes(text)
     warn_of_spellings(text)
     values = np.array(column.tolist())
-    if values.dtype.kind in "bi":
-        return values
-    if values.dtype.kind == "f" and (values % 1 == 0).all():
+    if values.dtype.kind in "bif" and (values % 1 == 0).all():
         return values
     return text.to_numpy(object)  # also fractions, which scikit-learn refuses as classes
 
@@ -463,7 +458,7 @@ def categorical_columns(X: pd.DataFrame) -> list[str]:
     return list(X.select_dtypes(exclude="number").columns)
 
 
-def encoder_for(X: pd.DataFrame, text_steps: Iterable[Any] = ()) -> ColumnTransformer:
+def encoder_for(X: pd.DataFrame, text_reader: Any = "passthrough") -> ColumnTransformer:
     """Return a step that turns numbers into z-scores, and categories into 0 and 1."""
     numbers = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler())
     one_hot = OneHotEncoder(
@@ -471,26 +466,26 @@ def encoder_for(X: pd.DataFrame, text_steps: Iterable[Any] = ()) -> ColumnTransf
         max_categories=MOST_CATEGORIES,
         handle_unknown="infrequent_if_exist",
         sparse_output=False,
+        feature_name_combiner="{0}".format,  # each 0/1 column bears the name of its source
     )
     return ColumnTransformer(
         [
             ("numbers", numbers, list(X.select_dtypes("number").columns)),
-            ("categories", make_pipeline(*text_steps, one_hot), categorical_columns(X)),
+            ("categories", make_pipeline(text_reader, one_hot), categorical_columns(X)),
         ]
     )
 
 
-def sources_of_encoded_columns(encoder: ColumnTransformer, X: pd.DataFrame) -> np.ndarray:
-    """Return, for each column that a fitted encoder gives, the name of its column in X."""
-    sources = list(X.select_dtypes("number").columns)
-    one_hot = encoder.named_transformers_["categories"][-1]
-    for place, name in enumerate(categorical_columns(X)):
-        width = len(one_hot.categories_[place])
-        pooled = one_hot.infrequent_categories_[place]
-        if pooled is not None:
-            width = width - len(pooled) + 1
-        sources.extend([name] * width)
-    return np.array(sources)
+def fair_vote(E: np.ndarray, y: np.ndarray) -> Pipeline:
+    """Return a vote in which each class has the same weight in all, as it has in the score."""
+    majority = KNeighborsClassifier(NEIGHBOURS, algorithm="brute").fit(E, y)
+    classes, sizes = np.unique(y, return_counts=True)
+    tally = chain(majority.predict_proba, partial(np.multiply, 1 / sizes))
+    # This one reads the tallies as distances to the classes, and takes them for its weights.
+    largest = KNeighborsClassifier(len(classes), metric="precomputed", weights=np.abs)
+    vote = make_pipeline(tally, largest.fit(np.eye(len(classes)), classes))
+    vote.kneighbors = majority.kneighbors
+    return vote
 
 
 def fit_vote(name: str, Z: np.ndarray, task: Task) -> list[Any]:
@@ -504,12 +499,13 @@ def fit_vote(name: str, Z: np.ndarray, task: Task) -> list[Any]:
             warnings.filterwarnings("ignore", "learning did not help")  # the scores will say
             L = ldmlt.components(learn(Z, targets, groups=task.groups))
     metric = FunctionTransformer(np.dot, kw_args={"b": L.T})
-    voter = KNeighborsClassifier if task.kind == "classes" else KNeighborsRegressor
-    vote = voter(NEIGHBOURS, algorithm="brute").fit(metric.fit_transform(Z), task.y)
-    return [metric, vote]
+    E = metric.fit_transform(Z)
+    if task.kind == "classes":
+        return [metric, fair_vote(E, task.y)]
+    return [metric, KNeighborsRegressor(NEIGHBOURS, algorithm="brute").fit(E, task.y)]
 
 
-def fit_models(task: Task, with_boosting: bool) -> dict[str, Pipeline]:
+def fit_models(task: Task, with_boosting: bool) -> Models:
     """Fit every step on these rows alone; return a model for each row of the report."""
     encoder = encoder_for(task.X)
     Z = encoder.fit_transform(task.X)
@@ -518,7 +514,7 @@ def fit_models(task: Task, with_boosting: bool) -> dict[str, Pipeline]:
         models[name] = make_pipeline(encoder, *fit_vote(name, Z, task))
 
     if task.kind == "classes":
-        boosting = HistGradientBoostingClassifier(**BOOSTING_OPTIONS)
+        boosting = HistGradientBoostingClassifier(class_weight="balanced", **BOOSTING_OPTIONS)
         guess = DummyClassifier(strategy="most_frequent")
     else:
         boosting = HistGradientBoostingRegressor(**BOOSTING_OPTIONS)
@@ -529,24 +525,47 @@ def fit_models(task: Task, with_boosting: bool) -> dict[str, Pipeline]:
     return models
 
 
+def reader_of_categories(column: pd.Series) -> Pipeline:
+    """Return a step that spells a new column as this one is spelled, or refuses it."""
+    categories = column.drop_duplicates()
+    forms = folded(categories)
+    share_seen_once = (~column.duplicated(keep=False)).mean()  # about as many new cells are new
+    known = {
+        "tidy": as_categories,
+        "fold": folded,
+        "categories": list(categories),
+        "numbers": [True, False, *pd.to_numeric(categories, errors="coerce").dropna()],
+        "forms": list(forms),
+        "meanings": categories.set_axis(forms).drop(forms[forms.duplicated()]),
+        "most_new": (1 + share_seen_once) / 2,
+        "complaint": f" in column {column.name!r} fits none or several of the known categories, "
+        f"such as {list(categories[:MOST_LISTED])}: give the same text, or leave the cell empty",
+    }
+    match = methodcaller("eval", MATCHING, engine="python", local_dict=known)
+    return chain(methodcaller("set_axis", ["cell"], axis=1), match, itemgetter(["category"]))
+
+
 def model_for_raw_rows(task: Task, name: str, known_rows: pd.DataFrame) -> Pipeline:
-    """Fit one vote on all rows, behind steps that tidy names and text as part 2 does.
+    """Fit one vote on all rows, behind steps that read names and cells as part 2 does.
 
     No step refers to this file or to the two modules, so the model loads without them.
     """
-    name_steps = []
-    for renaming in (str, str.strip):
-        name_steps.append(FunctionTransformer(pd.DataFrame.rename, kw_args={"columns": renaming}))
-    text_steps = [FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": object})]
-    for function in CATEGORY_TIDYING:
-        on_each_cell = {"func": pd.Series.map, "args": (function,)}
-        text_steps.append(FunctionTransformer(pd.DataFrame.apply, kw_args=on_each_cell))
-
-    encoder = encoder_for(task.X, text_steps)
+    numeric = task.X.select_dtypes("number").columns
+    reader = chain(
+        methodcaller("rename", columns=str),
+        methodcaller("rename", columns=str.strip),
+        methodcaller("replace", dict.fromkeys(numeric, GAP), np.nan, regex=True),
+        methodcaller("fillna", dict.fromkeys(numeric, np.nan)),  # for pd.NA, which is no float
+        methodcaller("astype", dict.fromkeys(numeric, float)),  # whose error names the column
+    )
+    text_readers = []
+    for place, column in enumerate(categorical_columns(task.X)):
+        text_readers.append((str(place), reader_of_categories(task.X[column]), [column]))
+    encoder = encoder_for(task.X, ColumnTransformer(text_readers))
     Z = encoder.fit_transform(task.X)
-    model = make_pipeline(*name_steps, encoder, *fit_vote(name, Z, task))
+    model = make_pipeline(reader, encoder, *fit_vote(name, Z, task))
     model.known_rows_ = known_rows
-    return model
+    return model.set_output(transform="default")
 
 
 # ======== 4. Their scores ==================================================================
@@ -576,8 +595,12 @@ def splits_of(task: Task, folds: int) -> list[Split]:
         warnings.filterwarnings("ignore", "The least populated class")  # said in part 2
         for repeat in range(repeats):
             folding = splitter(folds, shuffle=True, random_state=repeat)
-            for train, test in folding.split(task.X, codes, task.groups):
-                splits.append(Split(train, some_rows(task, test, SCORED_ROWS)))
+            groups = task.groups
+            if splitter is StratifiedGroupKFold:  # before 1.8, its own shuffle spoils the strata
+                folding = splitter(folds)
+                groups = np.random.default_rng(repeat).permutation(len(codes))[groups]
+            for train, test in folding.split(task.X, codes, groups):
+                splits.append((train, some_rows(task, test, SCORED_ROWS)))
     return splits
 
 
@@ -597,7 +620,7 @@ def score(task: Task, predicted: np.ndarray) -> float:
     """Return the balanced accuracy, or the share of variance explained, in %."""
     if task.kind == "number":
         return 100 * r2_score(task.y, predicted)
-    is_right = pd.Series(np.where(predicted == task.y, 1.0, 0.0))
+    is_right = pd.Series(predicted == task.y)
     right_by_class = is_right.groupby(task.y).mean()
     return 100 * right_by_class.mean()
 
@@ -606,24 +629,18 @@ def show_progress(text: str) -> None:
     print(f"\r{text}", end="", file=sys.stderr, flush=True)
 
 
-def cross_validate(
-    task: Task, splits: list[Split], folds: int
-) -> tuple[pd.DataFrame, list[dict[str, Pipeline]]]:
-    """Return each split's scores, and the models of the first repeat."""
+def cross_validate(task: Task, splits: list[Split]) -> tuple[pd.DataFrame, list[Models]]:
+    """Return each split's scores and models."""
     with_boosting = task.kind == "number" or len(set(task.y)) <= MOST_BOOSTED_CLASSES
     scores = []
-    models_by_fold = []
-    for number, split in enumerate(splits):
+    models = []
+    for number, (train, test) in enumerate(splits):
         show_progress(f"fold {number + 1} of {len(splits)}")
-        models = fit_models(task.take(split.train), with_boosting)
-        held_out = task.take(split.test)
-        score_by_name = {}
-        for name, model in models.items():
-            score_by_name[name] = score(held_out, model.predict(held_out.X))
-        scores.append(score_by_name)
-        if number < folds:
-            models_by_fold.append(models)
-    return pd.DataFrame(scores), models_by_fold
+        fitted = fit_models(task.take(train), with_boosting)
+        held_out = task.take(test)
+        scores.append({name: score(held_out, fitted[name].predict(held_out.X)) for name in fitted})
+        models.append(fitted)
+    return pd.DataFrame(scores), models
 
 
 def gains(scores: pd.DataFrame, folds: int) -> pd.DataFrame:
@@ -644,43 +661,40 @@ def gains(scores: pd.DataFrame, folds: int) -> pd.DataFrame:
 def importance_of_columns(task: Task, splits: list[Split], models: list[Pipeline]) -> pd.Series:
     """Return the points that each fold's model loses, on average, when a column is shuffled."""
     rng = np.random.default_rng(0)
-    losses = []
-    for number, (split, model) in enumerate(zip(splits, models, strict=True)):
+    lost = pd.Series(0.0, index=task.X.columns)
+    for number, ((_, test), model) in enumerate(zip(splits, models, strict=True)):
         show_progress(f"shuffling columns, fold {number + 1} of {len(splits)}")
-        rows = some_rows(task, split.test, SHUFFLED_ROWS)
+        rows = some_rows(task, test, SHUFFLED_ROWS)
         copies = max(SHUFFLED_ROWS // len(rows), 1)  # a few rows are shuffled several times
         held_out = task.take(np.tile(rows, copies))
         encoder = model[0]
         vote = model[1:]
         Z = encoder.transform(held_out.X)  # once, since encoding costs more than voting
-        sources = sources_of_encoded_columns(encoder, task.X)
+        sources = np.array([name.partition("__")[2] for name in encoder.get_feature_names_out()])
         intact = score(held_out, vote.predict(Z))
         other_rows = rng.permutation(Z)
-        loss_by_name = {}
         for name in task.X.columns:
             shuffled = np.where(sources == name, other_rows, Z)
-            loss_by_name[name] = intact - score(held_out, vote.predict(shuffled))
-        losses.append(loss_by_name)
+            lost[name] += intact - score(held_out, vote.predict(shuffled))
     print(file=sys.stderr)
-    return pd.DataFrame(losses).mean().sort_values(ascending=False, kind="stable")
+    return lost.sort_values(ascending=False, kind="stable") / len(splits)
 
 
 def scores_of_single_columns(task: Task, splits: list[Split]) -> pd.Series:
     """Return the held-out score of a decision tree that sees one column only."""
-    grower = DecisionTreeClassifier if task.kind == "classes" else DecisionTreeRegressor
-    tree = grower(min_samples_leaf=2, random_state=0)
+    if task.kind == "classes":
+        tree = DecisionTreeClassifier(min_samples_leaf=2, class_weight="balanced", random_state=0)
+    else:
+        tree = DecisionTreeRegressor(min_samples_leaf=2, random_state=0)
     ranks = task.X.rank(method="dense").fillna(0).to_numpy()  # numbers, also for text and gaps
-    scores = []
-    for split in splits:
-        train = some_rows(task, split.train, SCORED_ROWS)
-        held_out = task.take(split.test)
-        score_by_name = {}
-        for place, name in enumerate(task.X.columns):
-            column = ranks[:, [place]]
-            tree.fit(column[train], task.y[train])
-            score_by_name[name] = score(held_out, tree.predict(column[split.test]))
-        scores.append(score_by_name)
-    return pd.DataFrame(scores).mean()
+    points = pd.Series(0.0, index=task.X.columns)
+    for train, test in splits:
+        sample = some_rows(task, train, SCORED_ROWS)
+        held_out = task.take(test)
+        for name, column in zip(task.X.columns, ranks.T, strict=True):
+            tree.fit(column[sample, None], task.y[sample])
+            points[name] += score(held_out, tree.predict(column[test, None]))
+    return points / len(splits)
 
 
 # ======== 5. The report ====================================================================
@@ -701,15 +715,12 @@ def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
     print(summary.to_string(float_format="{:.1f}".format, na_rep=""))
 
 
-def print_decisive_columns(decisive: pd.Series, label: str) -> None:
+def print_advice(decisive: pd.Series, label: str, summary: pd.DataFrame, winner: str) -> None:
     for name, points in decisive.items():
         print(
             f"{name!r} alone nearly decides {label!r}: it scores {points:.1f}. "
             "If it would not be known before the label is, name it with --drop."
         )
-
-
-def print_lead_of_boosting(summary: pd.DataFrame, winner: str) -> None:
     if BOOSTING not in summary.index:
         print(f"Gradient boosting was not tried: it is slow beyond {MOST_BOOSTED_CLASSES} classes.")
         return
@@ -738,13 +749,7 @@ def caveat(decisive: pd.Series) -> str:
 
 
 @matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})  # a $ is only a $
-def draw(
-    models: dict[str, Pipeline],
-    held_out: Task,
-    label: str,
-    importance: pd.Series,
-    picture: str | Path,
-) -> None:
+def draw(models: Models, held_out: Task, label: str, importance: pd.Series, to: str | Path) -> None:
     figure = Figure(figsize=(13, 4.2), layout="constrained")
     *panels, bars = figure.subplots(1, 3)
     for panel, (name, model) in zip(panels, models.items(), strict=True):
@@ -752,16 +757,16 @@ def draw(
         panel.set(title=f"Held-out rows, {name}", xticks=[], yticks=[])
     last = panels[-1]
     if held_out.kind == "number":
-        figure.colorbar(last.collections[0], ax=last, label=shortened(label))
+        figure.colorbar(last.collections[0], ax=last, label=SHORT_NAME.format(label))
     elif len(set(held_out.y)) <= COLOURS:
-        last.legend(title=shortened(label), fontsize=8)
+        last.legend(title=SHORT_NAME.format(label), fontsize=8)
 
     top = importance.head(MOST_SHOWN)
-    names = [shortened(name) for name in top.index]
+    names = [SHORT_NAME.format(name) for name in top.index]
     bars.barh(range(len(top)), top, tick_label=names, color="grey")
     bars.invert_yaxis()
     bars.set(title="Which columns matter", xlabel="points lost when the column is shuffled")
-    figure.savefig(picture, dpi=100)
+    figure.savefig(to, dpi=100)
 
 
 def draw_rows(panel: Axes, model: Pipeline, held_out: Task) -> None:
@@ -774,13 +779,8 @@ def draw_rows(panel: Axes, model: Pipeline, held_out: Task) -> None:
         return
     for value in pd.Series(held_out.y).value_counts().index:  # the rarest class lies on top
         members = points[held_out.y == value]
-        entry = " " + shortened(value)  # a legend hides names that start with _
+        entry = " " + SHORT_NAME.format(value)  # a legend hides names that start with _
         panel.scatter(members[:, 0], members[:, 1], s=14, label=entry)
-
-
-def shortened(name: object) -> str:
-    text = str(name)
-    return text if len(text) <= MOST_LETTERS else text[:MOST_LETTERS] + "…"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -788,7 +788,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("csv", nargs="?", help="a table whose first line names the columns")
     parser.add_argument("label", nargs="?", help="the column of classes, or of a number")
     parser.add_argument("group", nargs="?", help="the column that names each row's subject")
-    parser.add_argument("--kind", "--k", choices=LEARNERS, help="how to read the label")
+    parser.add_argument("--kind", choices=LEARNERS, help="how to read the label")
     columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
     parser.add_argument("--drop", **columns, help="columns to leave out")
     parser.add_argument("--keep", **columns, help="columns to use that would be left out")
@@ -803,6 +803,13 @@ def parse_arguments() -> argparse.Namespace:
     return given
 
 
+def codes_among(given: argparse.Namespace, cells: pd.DataFrame) -> list[str]:
+    """Return a file's columns of classes and of subjects, in which 007 is not 7."""
+    wanted = filter(None, [given.label, given.group])
+    label, *group = find_columns(wanted, cells.columns.to_series())
+    return [label, *group] if (given.kind or kind_of(cells[label])) == "classes" else group
+
+
 def main() -> None:
     given = parse_arguments()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -814,17 +821,10 @@ def main() -> None:
         else:
             from read_table import read_table  # here, so that the function works without it
 
-            table = read_table(given.csv, given.sep, given.encoding)
+            table = read_table(given.csv, given.sep, given.encoding, partial(codes_among, given))
             label = given.label
-        did_it_help(
-            table,
-            label,
-            given.group,
-            kind=given.kind,
-            drop=given.drop,
-            keep=given.keep,
-            save=given.save,
-        )
+        options = {name: getattr(given, name) for name in ("group", "kind", "drop", "keep", "save")}
+        did_it_help(table, label, **options)
     except ModuleNotFoundError as problem:
         sys.exit(f"error: {problem}. To read a file, copy read_table.py beside this script")
     except (OSError, ValueError) as problem:
