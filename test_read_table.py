@@ -76,6 +76,7 @@ def test_decimal_commas_give_the_clean_table(read):
     clean = 'a,b,c,d,e\n24.38,1.234,1234,250.1,"x, y"\n-1e-05,None,12,1.234,z\n1234.5,,7,3,z\n'
     saved = "a;b;c;d;e\n24,38;1,234;1.234;250.1;x, y\n-1,0E-05;None;12;1.234;z\n1.234,5;;7;3;z\n"
     pd.testing.assert_frame_equal(read(saved), read(clean))
+    pd.testing.assert_frame_equal(read(saved.replace("1.234,5", "1\u00a0234,5")), read(clean))
 
 
 @pytest.mark.parametrize(("text", "cell"), [("a;b\n1,234;x\n", "1,234"), ('a,b\n"1,3",x\n', "1,3")])

@@ -19,7 +19,8 @@ SEPARATORS = "\t;|,"  # the comma last, since names and numbers hold it too
 ESCAPED_SEPARATORS = {r"\t": "\t", r"\;": ";", r"\|": "|", r"\,": ","}
 SAMPLED_ROWS = 20  # to find the separator
 WHOLE_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.0+)?"  # with no zero in front
-COMMA_NUMBER = r"[-+]?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d+)?(?:[eE][-+]?\d+)?"  # 1.234,5
+GROUPING = "[. \u00a0\u202f]"  # a point, or a space of some width, between thousands
+COMMA_NUMBER = rf"[-+]?(?:\d+|[1-9]\d?\d?(?:{GROUPING}\d\d\d)+)(?:,\d+)?(?:[eE][-+]?\d+)?"
 THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # 1,234 may be either
 ADVICE = (
     "The first line must name the columns: delete any title or 'sep=' line above it, and any "
@@ -119,7 +120,7 @@ def with_decimal_points(column: pd.Series) -> pd.Series:
     is_number = text.str.fullmatch(COMMA_NUMBER).fillna(False)
     if pd.to_numeric(text[~is_number], errors="coerce").notna().any():
         return column
-    return column.mask(is_number, text.str.replace(".", "").str.replace(",", "."))
+    return column.mask(is_number, text.str.replace(GROUPING, "", regex=True).str.replace(",", "."))
 
 
 def typed(column: pd.Series, holds_codes: bool) -> pd.Series:
