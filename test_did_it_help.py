@@ -134,7 +134,8 @@ def test_every_metric_is_fitted_with_its_rows_groups(script, noise, monkeypatch)
 def test_every_fold_of_groups_holds_the_rare_class(script, rng, monkeypatch, capsys):
     monkeypatch.setattr(script, "REPEATS", 2)
     subject = np.arange(160) // 4
-    table = pd.DataFrame({"a": rng.normal(size=160), "who": subject, "ill": subject < 5})
+    is_ill = np.isin(subject, [3, 8, 13, 21, 36])
+    table = pd.DataFrame({"a": rng.normal(size=160), "who": subject, "ill": is_ill})
     script.did_it_help(table, "ill", "who")
     assert printed_score(capsys.readouterr().out, "always the commonest class") == 50
 
@@ -218,7 +219,7 @@ def test_a_rare_class_is_found_by_the_peers_and_by_the_saved_vote(script, rng, c
 
 def test_a_column_that_singles_out_a_rare_class_is_named(script, noise, capsys):
     rows = np.arange(200)
-    script.did_it_help(noise.assign(kind=rows % 20 == 0, seen=rows % 20 + rows % 3 / 2 < 2), "kind")
+    script.did_it_help(noise.assign(kind=rows % 30 == 0, seen=rows % 30 < 3), "kind")
     assert "'seen' alone nearly decides" in capsys.readouterr().out
 
 

@@ -227,8 +227,7 @@ def task_of(
     kept = find_columns(keep, names)
 
     cells = table.copy().set_axis(list(names), axis="columns").infer_objects()
-    kind_found = kind or kind_of(cells[label_name])
-    if kind_found == "number":  # "None" is then a gap; among classes it names one
+    if (kind or kind_of(cells[label_name])) == "number":  # "None" is then a gap, and not a class
         cells[label_name] = cells[label_name].mask(as_categories(cells[label_name]) == "")
     is_known = rows_that_have(needed, cells)
     cells = cells[is_known]
@@ -239,14 +238,15 @@ def task_of(
         raise ValueError(f"{label_name!r} is the same in every row: name another label")
     if kind is None and numbers_in(labels) is None:
         refuse_spoiled_numbers(tidied(labels), "Or give --kind classes")
-    y = numbers_to_predict(labels) if kind_found == "number" else classes_to_predict(labels)
+    kind = kind or kind_of(labels)
+    y = numbers_to_predict(labels) if kind == "number" else classes_to_predict(labels)
 
     groups = None
     if group is not None:
         subjects = tidied(cells[needed[1]])
         warn_of_spellings(subjects)
         groups = pd.factorize(subjects)[0]
-    return Task(X, y, groups, kind_found), table[is_known]
+    return Task(X, y, groups, kind), table[is_known]
 
 
 def find_columns(wanted: str | Iterable[Hashable], names: pd.Series) -> list[str]:
@@ -458,9 +458,9 @@ def categorical_columns(X: pd.DataFrame) -> list[str]:
     return list(X.select_dtypes(exclude="number").columns)
 
 
-def encoder_for(X: pd.DataFrame, text_reader: Any = "passthrough") -> ColumnTransformer:
-    """Return a step that turns numbers into z-scores, and categories into 0 and 1."""
-    numbers = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler())
+def encoder_for(X: pd.DataFrame, on_numbers: Any = None, on_text: Any = None) -> ColumnTransformer:
+    """Return a step that turns numbers into z-scores, and categories into 0 and 1, once read."""
+    numbers = make_pipeline(on_numbers, SimpleImputer(keep_empty_features=True), StandardScaler())
     one_hot = OneHotEncoder(
         min_frequency=2,
         max_categories=MOST_CATEGORIES,
@@ -471,7 +471,7 @@ def encoder_for(X: pd.DataFrame, text_reader: Any = "passthrough") -> ColumnTran
     return ColumnTransformer(
         [
             ("numbers", numbers, list(X.select_dtypes("number").columns)),
-            ("categories", make_pipeline(text_reader, one_hot), categorical_columns(X)),
+            ("categories", make_pipeline(on_text, one_hot), categorical_columns(X)),
         ]
     )
 
@@ -551,19 +551,18 @@ def model_for_raw_rows(task: Task, name: str, known_rows: pd.DataFrame) -> Pipel
     No step refers to this file or to the two modules, so the model loads without them.
     """
     numeric = task.X.select_dtypes("number").columns
-    reader = chain(
-        methodcaller("rename", columns=str),
-        methodcaller("rename", columns=str.strip),
-        methodcaller("replace", dict.fromkeys(numeric, GAP), np.nan, regex=True),
-        methodcaller("fillna", dict.fromkeys(numeric, np.nan)),  # for pd.NA, which is no float
+    number_reader = chain(
+        methodcaller("replace", GAP, np.nan, regex=True),
+        methodcaller("fillna", np.nan),  # for pd.NA, which is no float
         methodcaller("astype", dict.fromkeys(numeric, float)),  # whose error names the column
     )
     text_readers = []
     for place, column in enumerate(categorical_columns(task.X)):
         text_readers.append((str(place), reader_of_categories(task.X[column]), [column]))
-    encoder = encoder_for(task.X, ColumnTransformer(text_readers))
+    encoder = encoder_for(task.X, number_reader, ColumnTransformer(text_readers))
     Z = encoder.fit_transform(task.X)
-    model = make_pipeline(reader, encoder, *fit_vote(name, Z, task))
+    renaming = chain(methodcaller("rename", columns=str), methodcaller("rename", columns=str.strip))
+    model = make_pipeline(renaming, encoder, *fit_vote(name, Z, task))
     model.known_rows_ = known_rows
     return model.set_output(transform="default")
 
