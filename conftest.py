@@ -1,11 +1,17 @@
 """Data and measures that the test files share."""
 
+import ast
+import re
 import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
+
+ROOT = Path(__file__).parent
 
 
 @pytest.fixture
@@ -94,3 +100,71 @@ def peak_bytes(function):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def naive_distances(X, M=None):
+    Z = X[:, None] - X
+    return np.einsum("ijk,kl,ijl->ij", Z, np.eye(X.shape[1]) if M is None else M, Z)
+
+
+def log_det_divergence(A, B):
+    ratio = A @ np.linalg.inv(B)
+    return np.trace(ratio) - np.linalg.slogdet(ratio)[1] - len(A)  # (5)
+
+
+def chunked(X, y, size):
+    return ((X[at : at + size], y[at : at + size]) for at in range(0, len(y), size))
+
+
+def assert_near(got, expected, share):
+    assert np.linalg.norm(got - expected) < share * np.linalg.norm(expected)
+
+
+def wrong_labels(n, rng, share=0.25):
+    """Ten round classes, which no metric can improve: n spoiled rows, and 2,000 clean ones."""
+    y = np.arange(n + 2000) % 10
+    X = rng.normal(size=(len(y), 16)) + rng.normal(size=(10, 16))[y]
+    spoiled = np.where(rng.random(n) < share, rng.integers(10, size=n), y[:n])
+    return X[:n], spoiled, partial(nn_error, X[n:], y[n:])
+
+
+def check_of(fit, X, y, capsys, **options):
+    """Return what the check says: the strength, its loss, the loss at 0, and the rows scored."""
+    fit(X, y, verbose=True, **options)
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "check" in line)
+    return [float(number) for number in re.findall(r"\d[\d.e-]*", line)]
+
+
+def clumped_classes(y, rng):
+    """Column 0 orders the classes. In the others a class is clumps, which suit only neighbours."""
+    clump = 6 * y + rng.integers(6, size=len(y))
+    X = 3 * rng.normal(size=(clump.max() + 1, 6))[clump] + 0.2 * rng.normal(size=(len(y), 6))
+    X[:, 0] = y + 0.15 * rng.normal(size=len(y))
+    return X
+
+
+REGULARIZERS = {
+    "frobenius": lambda w: np.sum((w - 1) ** 2),
+    "logdet": lambda w: np.sum(w - np.log(w) - 1),
+    "trace": np.sum,
+}
+
+
+def stop_after(seen):
+    return lambda progress: seen.append(progress) or True
+
+
+def paper_alone(module):
+    """Return the names that a reader has who copies the imports, part 2 and the small helpers."""
+    text = Path(module.__file__).read_text()
+    imports = text[: text.index("#: ``fit(X, y, **PAPER)``")]
+    jit = re.search(r"^def _jit.*?(?=^# ====)", text, re.M | re.S)[0]
+    paper = re.search(r"^# ======== 2.*?(?=^# ====)", text, re.M | re.S)[0]
+    helpers = re.search(r"^# ---- Small helpers.*?(?=^# ---- )", text, re.M | re.S)[0]
+    copied = "\n".join([imports, jit, helpers, paper])
+    names = {"__name__": "copied"}
+    exec(copied, names)
+    code = ast.parse(copied)
+    used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
+    assert used & vars(module).keys() <= names.keys()
+    return names

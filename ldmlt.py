@@ -204,7 +204,7 @@ def fit(
         The others are Algorithm 3 on every row: "dynamic" is section III-E, "static" picks
         such triplets only once, and "random" ignores distances.
     alpha : float in (0, 1), optional
-        The learning rate: 0.55 with "nearest" and "ranking", whose steps are few, and
+        The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 4,
@@ -1153,10 +1153,11 @@ _BLOCK_STRATEGIES = ("nearest", "ranking")
 _CYCLES = 4  # a fifth gains a tenth of a point, and three let wrong labels pass the check
 _CYCLES_AFTER_CHECK = 3  # on all rows, after the check's; two lose accuracy
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
-_ALPHA = 0.55  # more fits the noise of a sample, and less stops short on small tables
+_ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
 _MEMORY = 0.5  # the power of the earlier cycles that a further one keeps, lest it fit noise
-_COLUMN_RATE = 0.145  # times alpha; see `_weigh_columns`
+_COLUMN_RATE = 0.16  # times alpha; see `_weigh_columns`
 _SAMPLE_ROWS = 1152  # of a large sample; its search costs their square
+_ROWS_PER_DIRECTION = 4  # that it holds at least, or a step on embeddings is mostly noise
 _COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
 _SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
 _MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
@@ -1213,11 +1214,12 @@ def _block_cycles(
     """Draw fresh samples, step on their near triplets, and again; yield each cycle's run."""
     draw = _small_samples if plan.strategy == "ranking" else _large_samples
     metric = run.learned().metric if run.cycles else run.weighed
+    size = int(plan.sample_share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R)))
     sum_of_inverses = np.zeros_like(metric.R)
     for cycle in range(1, cycles + 1):
         if run.cycles >= _CYCLES:  # so that more cycles average more samples, but move no farther
             metric = _Learned(run.weighed, metric).raised(_MEMORY)
-        samples = draw(supervision, plan.sample_rows, plan.rng)
+        samples = draw(supervision, size, plan.rng)
         block = _near_triplets(metric, X, samples, plan.n_jobs)
         *_, metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
         sum_of_inverses += metric.inverse()
@@ -3479,7 +3481,7 @@ class _Plan:
         self.rng = _check_seed(random_state)
         self.report = _Reporter(verbose, callback)
         self.verbose = verbose  # for the check's own line, also where its cycles are unreported
-        self.sample_rows = _SAMPLE_ROWS  # of a large sample
+        self.sample_share = 1.0  # of a sample's usual size
 
     def for_check(self) -> _Plan:
         """Return the plan for the check, whose fits are short and unreported, on its own seed."""
@@ -3487,7 +3489,7 @@ class _Plan:
         cycles = min(self.max_iter or _CYCLES, _CYCLES)
         plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
         plan.verbose = self.verbose
-        plan.sample_rows = _SAMPLE_ROWS // 2  # a quarter of the search
+        plan.sample_share = 0.5  # a quarter of the search
         return plan
 
 

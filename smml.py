@@ -962,7 +962,7 @@ def _batch(
         smoothed = problem._replace(smoothing=_FIRST_SMOOTHING * size + _NEGLIGIBLE)
     state = _w_step(smoothed, U, w)
     history = [state.objective]
-    tau = 1.0
+    tau = 0.5
     for _ in range(max_iter):
         if _has_settled(history, _BATCH_WINDOW, problem.tol):  # but the smoothing is too wide
             smoothed = smoothed._replace(smoothing=_NARROWING * smoothed.smoothing)

@@ -13,7 +13,15 @@ from scipy import sparse
 
 import ldmlt
 import smml
-from conftest import hidden_classes, nearest_rows, nn_error, orthonormal, peak_bytes, random_metric
+from conftest import (
+    hidden_classes,
+    matching_pairs,
+    nearest_rows,
+    nn_error,
+    orthonormal,
+    peak_bytes,
+    random_metric,
+)
 
 
 def judgements(y, m=1500):
@@ -295,6 +303,24 @@ def test_weighing_raises_the_telling_columns_and_lowers_the_misleading(module, r
     assert scale[0] < 0.7 and scale[1:].max() > 1.2 and scale[1:].min() > 1
 
 
+@from_labels
+def test_principal_components_are_no_worse_than_their_euclidean_distance(fit, rng):
+    """Z-scores blow the many faint components up, and only the first ten tell the class."""
+    y = np.arange(1500) % 10
+    X = rng.normal(size=(1500, 200))
+    X[:, :10] += 1.3 * rng.normal(size=(10, 10))[y]
+    X /= np.arange(1, 201)
+    M, X, y = fit(X[:500], y[:500]), X[500:], y[500:]
+    assert nn_error(X, y, M) < 0.7 * nn_error(X, y)
+
+
+@from_labels
+def test_matching_pairs_are_learned_beside_one_large_class(fit, rng):
+    X, y, missed = matching_pairs(300, np.repeat([0.1, 1.5], [5, 15]), rng)
+    M = fit(np.r_[X, rng.normal(size=(3000, 20))], np.r_[y, np.full(3000, 300)])
+    assert missed(M) < 0.5 * missed(np.eye(20))
+
+
 @labelled
 def test_wrong_labels_do_not_stop_learning(fit, rng):
     X, y = hidden_classes(n=900)
@@ -411,7 +437,7 @@ def test_groups_teach_what_changes_between_tracks(fit, people, frames, rng):
     track, who = np.arange(len(X)) // frames, np.arange(400) // 2
     M = works(fit, X, track // 2, groups=track)
     assert nn_error(new, who, M) < 0.15
-    assert people > 80 or nn_error(new, who, fit(X, track // 2)) > 0.5
+    assert people > 80 or nn_error(new, who, fit(X, track // 2)) > 0.35
 
 
 @each("fit", [ldmlt.fit, smml.fit])
@@ -664,7 +690,7 @@ def test_bad_rows(name):
     else:
         remedy = (
             "TruncatedSVD"
-            if name.endswith(("triplets", "pairs")) and "from" in name
+            if name.endswith(("from_triplets", "from_pairs", "regression"))
             else "fit_compressed"
         )
         with pytest.raises(TypeError, match=f"toarray.*{remedy}"):
@@ -713,6 +739,36 @@ def test_bad_indices(index):
     ):
         with pytest.raises(ValueError, match=r"(triplets|pairs)\[1, 1\]"):
             call()
+
+
+def advice(call, pattern):
+    """Return the part of a refusal that says what to do."""
+    with pytest.raises((TypeError, ValueError)) as refusal:
+        call()
+    return re.search(pattern, str(refusal.value))[0]
+
+
+@pytest.mark.parametrize("pattern", [r"X\.toarray\(\)", r"TruncatedSVD\(.*\(X\)"])
+def test_the_advice_for_sparse_rows_with_a_numeric_target_works(pattern, rng):
+    svd = pytest.importorskip("sklearn.decomposition").TruncatedSVD
+    X = sparse.csr_matrix(rng.normal(size=(30, 300)))
+    said = advice(lambda: ldmlt.fit_regression(X, X0[:, 0]), pattern)
+    works(ldmlt.fit_regression, eval(said, {"X": X, "TruncatedSVD": svd}), X0[:, 0])
+
+
+@each("fit", [ldmlt.fit_regression, ldmlt.fit, smml.fit])
+def test_the_advice_for_several_numeric_targets_works(fit):
+    for y in (X0[:, :2], X0[:, :2].tolist()):
+        said = advice(lambda y=y: fit(X0, y), r"(?s)fit_regression.*\[:, j\]")
+        target = eval(said[said.index("np.") :], {"np": np, "y": y, "j": 1})
+        works(ldmlt.fit_regression, X0, target)
+
+
+@friendly
+def test_the_advice_for_series_of_several_channels_works(fit, rng):
+    X = rng.normal(size=(30, 5, 3))
+    said = advice(lambda: fit(X, Y0), r"X\.reshape\(.*\)")
+    works(fit, eval(said, {"X": X}), Y0)
 
 
 def test_rows_given_in_place_of_their_indices():

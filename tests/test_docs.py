@@ -1,0 +1,136 @@
+"""The manual's code and links."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import ldmlt
+import smml
+from conftest import ROOT, hidden_classes
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    pytest.importorskip("pandas")
+    pytest.importorskip("matplotlib").use("agg")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    names = {}
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), names)
+    assert np.isfinite(np.asarray(names.get("M", names.get("rows")))).all()
+
+
+def recipe(words):
+    (block,) = (block for block in blocks(ROOT / "docs" / "recipes.md") if words in block)
+    return block
+
+
+def recall(index, stored, queries, names):
+    """The share of the 10 nearest rows under M that an index finds."""
+    index.add(stored)
+    nearest = ldmlt.distances(names["X_test"], names["X"], names["M"]).argsort()[:, :10]
+    found = index.search(queries, 10)[1]
+    return np.mean([np.isin(row, true) for row, true in zip(found, nearest, strict=True)])
+
+
+def search_recipes(X, y):
+    """Return the recall of the query-only recipe, exact and in HNSW, and of the serving one."""
+    faiss = pytest.importorskip("faiss")
+    names = {"np": np, "ldmlt": ldmlt, "X": X[100:], "X_test": X[:100]}
+    names["M"] = ldmlt.fit(X[100:], y[100:])
+    exec(recipe("norms.std()"), names)
+    d = X.shape[1]
+    graphs = faiss.IndexHNSWFlat(d + 1, 16, faiss.METRIC_INNER_PRODUCT), faiss.IndexHNSWFlat(d, 16)
+    for graph in graphs:
+        graph.hnsw.efSearch = 64
+    exact = recall(faiss.IndexFlatIP(d + 1), names["stored"], names["queries"], names)
+    approximate = recall(graphs[0], names["stored"], names["queries"], names)
+
+    names["rows"] = ldmlt.distances(X[:1], X[100:], names["M"]).argsort()
+    exec(recipe("at start-up"), names)
+    queries = ((X[:100] - names["centre"]) @ names["L"].T).astype(np.float32)
+    return exact, approximate, recall(graphs[1], names["stored"], queries, names)
+
+
+def test_the_query_only_recipe_holds_in_an_hnsw_index_at_unit_length(rng):
+    y = np.arange(4100) % 40
+    X = rng.normal(size=(4100, 48)) + rng.normal(size=(40, 48))[y]
+    assert min(search_recipes(X / np.linalg.norm(X, axis=1, keepdims=True), y)) > 0.85
+
+
+def test_on_a_table_it_holds_only_in_exact_search_and_the_serving_recipe_holds_in_both():
+    X, y = pytest.importorskip("sklearn.datasets").load_breast_cancer(return_X_y=True)
+    exact, approximate, serving = search_recipes(X, y)
+    assert min(exact, serving) > 0.95 and approximate < 0.7
+
+
+def test_the_saving_recipe_takes_names_that_are_numbers(tmp_path, monkeypatch):
+    pytest.importorskip("pandas")
+    monkeypatch.chdir(tmp_path)
+    X, y = hidden_classes()
+    names = {"np": np, "ldmlt": ldmlt, "X": X, "M": smml.fit(X, y, rank=3)}
+    names["metric"] = ldmlt.fit_compressed(X, y)
+    wavelengths = "pd.DataFrame(X, columns=range(400, 416, 2))"
+    exec(recipe("M.npz").replace('pd.DataFrame(X).add_prefix("pixel ")', wavelengths), names)
+    assert list(names["M"].columns[:2]) == ["400", "402"] and names["E"].shape == (300, 3)
+
+
+def test_the_manuals_pair_step_is_the_modules():
+    pytest.importorskip("sklearn")
+    names = {}
+    for block in blocks(ROOT / "docs" / "smml.md"):
+        exec(block, names)
+    U, w = np.eye(13)[:, :3].copy(), np.ones(3)
+    s, b, lambdas = np.array([[names["s"]], [names["b"]], [0.0]])
+    shuffles = np.arange(13)[None]
+    smml._pair_steps(
+        U,
+        w,
+        names["z"][None],
+        s,
+        b,
+        lambdas,
+        np.arange(1),
+        shuffles,
+        13,
+        names["gamma"],
+        names["tau"],
+    )
+    assert_allclose(U, names["U_new"], atol=1e-12)
+    assert_allclose(w, names["w"])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_and_private_names_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for name in re.findall(r"`(_[A-Za-z]\w+)", text):
+        assert hasattr(ldmlt, name) or hasattr(smml, name), name
+
+
+@pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
+def test_the_headers_example(module):
+    names = {}
+    exec(
+        textwrap.dedent(
+            re.search(r"^    import .*?\n\n", Path(module.__file__).read_text(), re.M | re.S)[0]
+        ),
+        names,
+    )
+    assert names["E"].shape[0] == 300
