@@ -19,9 +19,9 @@ p = x_i - x_j and q = x_i - x_k, its loss is max(0, rho + p'Mp - q'Mq).
 
     (1)  d_M(a, b) = (a - b)' M (a - b)                the squared distance
     (2)  M = H Sigma H'                                new axes, and a weight for each
-    (3)  M_new = argmin D(M, M_t) + eta loss(M)        lower the loss, but stay near M_t
-    (4)  D(M, M_t) = phi(M) - phi(M_t) - tr(grad phi(M_t)' (M - M_t))
-    (5)  D(M, M_t) = tr(M M_t^-1) - log det(M M_t^-1) - d       (4) with phi = -log det
+    (3)  M_new = argmin div(M, M_t) + eta loss(M)      lower the loss, but stay near M_t
+    (4)  div(M, M_t) = phi(M) - phi(M_t) - tr(grad phi(M_t)' (M - M_t))
+    (5)  div(M, M_t) = tr(M M_t^-1) - log det(M M_t^-1) - d     (4) with phi = -log det
     (6)  M_new^-1 = M_t^-1 + eta (pp' - qq')           solves (3) for a violated triplet
     (7)  gamma = M - eta Mpp'M / (1 + eta p'Mp)        the same with no inverse: `_algorithm_1`
          M_new = gamma + eta gamma qq'gamma / (1 - eta q'gamma q)
@@ -43,14 +43,16 @@ Symbols
     U      (d, l) orthonormal basis     Z      X rescaled, and times U if there is one
     F      the metric on Z              R, E   F = R R', and E = Z R is Euclidean
     D      squared distances            P, Q   those to similar and to dissimilar rows
+    Theta  (n,) each row's disorder     tau    its sum
+    N      triplets in a cycle          y      class labels, in place of the paper's matrix S
 
     `rows` are row numbers of X, and `scale` is what its columns are divided by. A `block`
     is many triplets, and a `piece` is a slice that bounds the time or memory of one call.
 
 Departures from the paper
-    1. It starts at M = I, where eta divides by zero. `update` takes 0 < M < I, and
-       `_algorithm_3` takes M = c F as c goes to 0. Then B tends to M, and c cancels from (7)
-       and from the margin test, if rho shrinks alike. So it carries one matrix, from I.
+    1. The paper starts at M = I, where eta divides by zero. `update` asks for 0 < M < I.
+       `_algorithm_3` starts as if from c I with a tiny c, where B = (I - M)^-1 M equals M. That
+       c cancels from (7), and from the margin test if rho shrinks alike, so it is left out.
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
@@ -301,8 +303,8 @@ def fit_triplets(
     To go on as triplets arrive, pass the last result as `init`, which replaces the closed form;
     a few triplets then get a smaller `alpha`.
 
-    `strength` is by default 1, or less if the similar rows lie farther from their anchors than
-    random rows do. The rest is as in `fit`.
+    `strength` is by default 1. It falls, as far as 0, if the similar rows lie farther from their
+    anchors than random rows do, since such triplets would do harm. The rest is as in `fit`.
     """
     _refuse_sparse(X)
     data = _check_table(X)
@@ -528,8 +530,8 @@ def disorder(
     """
     order, labels, E = _sorted_rows(X, y, M)
     threads = _check_jobs(-1 if n_jobs is None else n_jobs)
-    theta = _disorder(partial(_distances_from, E), labels, threads)
-    return theta[np.argsort(order)]
+    Theta = _disorder(partial(_distances_from, E), labels, threads)
+    return Theta[np.argsort(order)]
 
 
 def select_triplets(
@@ -591,7 +593,10 @@ def _algorithm_1(
     alpha: float,
     guard: _Array,
 ) -> int:
-    """Algorithm 1, in place, with ``B = (I - M)^-1 M``. Returns how many triplets were applied."""
+    """Algorithm 1, in place, with ``B = (I - M)^-1 M``. Returns how many triplets were applied.
+
+    Each triplet has its own margin rho, as Algorithm 2 needs. `guard` serves departure 3.
+    """
     applied = 0
     for t in range(len(triplets)):
         i, j, k = triplets[t]
@@ -600,8 +605,8 @@ def _algorithm_1(
         Mp, Mq = _multiply(M, p, q)
         if _dot(q, Mq) - _dot(p, Mp) < rho[t]:
             Bp, Bq = (Mp, Mq) if b_is_m else _multiply(B, p, q)  # see departure 1
-            eta = alpha / _dot(q, Bq)
-            if _upkeep(B, b_is_m, eta, p, q, Bp, Bq, guard):
+            eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
+            if _step_b_if_safe(B, b_is_m, eta, p, q, Bp, Bq, guard):
                 u, v = _equation_7(eta, p, q, Mp, Mq)
                 _take_step(M, u, v)
                 applied += 1
@@ -658,7 +663,7 @@ def _multiply(M: _Array, p: _Array, q: _Array) -> tuple[_Array, _Array]:
 
 
 @_jit
-def _upkeep(
+def _step_b_if_safe(
     B: _Array, b_is_m: bool, eta: float, p: _Array, q: _Array, Bp: _Array, Bq: _Array, guard: _Array
 ) -> bool:
     """Bring B and the guard up to date, unless the step is unsafe; tell whether to take it.
@@ -684,9 +689,10 @@ def _is_safe(
 ) -> bool:
     """Tell whether Theorem 1 would survive rounding if B took this step.
 
-    The trace of B grows as M nears I. Rounding errors grow with the condition, here the sum of
-    B_aa times the peak that M^-1_aa has had; `guard` holds that diagonal and its peak. A step
-    that leaves either beyond its limit must lower it. A q of zero gives NaN, and is refused.
+    Two numbers have a limit, and a step that leaves one beyond it must lower it. The trace of B
+    grows as M nears I. The condition, with which rounding errors grow, is here the sum of B_aa
+    times the peak that M^-1_aa has had. `guard` holds that diagonal and its peak. A q of zero
+    gives NaN, and is refused.
     """
     inverse = guard[0]
     peak = guard[1]
@@ -707,9 +713,9 @@ def _is_safe(
 
 
 def _one_pass(
-    M: _Array, B: _Array | None, X: _Array, triplets: _Array, rho: _Array, alpha: float
+    M: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float, B: _Array | None = None
 ) -> int:
-    """Call `_algorithm_1` on a piece of the triplets at a time. With no B, it equals M."""
+    """Call `_algorithm_1` on a piece of the triplets at a time. With no B, departure 1 holds."""
     b_is_m = B is None
     B = M if B is None else B
     inverse = np.linalg.inv(M).diagonal()
@@ -726,7 +732,7 @@ def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: _Array, alpha:
     identity = np.eye(len(start))
     M = start.copy()
     B = _symmetric(np.linalg.solve(identity - M, M))
-    _one_pass(M, B, X, triplets, rho, alpha)
+    _one_pass(M, X, triplets, rho, alpha, B)
     M = _symmetric(M)
     if _is_between(M, _CLEAR_OF_ONE):
         return M
@@ -892,16 +898,16 @@ def _algorithm_3(
     """
     M = M.copy()
     Z = _coordinates(X, U)
+    D = _distance_matrix(X, M, U)
+    Theta = _disorder(D, y, n_jobs)
     taus = []
     for cycle in range(1, max_iter + 1):
+        triplets = _boundary_triplets(D, y, Theta, N, rng, n_jobs)
+        updates = _one_pass(M, Z, triplets, np.full(N, rho), alpha)  # Algorithm 1, or 2
         D = _distance_matrix(X, M, U)
-        theta = _disorder(D, y, n_jobs)
-        taus.append(theta.sum())
-        if _has_converged(taus[1:], tol):
-            return M
-        triplets = _boundary_triplets(D, y, theta, N, rng, n_jobs)
-        updates = _one_pass(M, None, Z, triplets, np.full(N, rho), alpha)  # Algorithm 1, or 2
-        if watch and watch(cycle, M, updates):
+        Theta = _disorder(D, y, n_jobs)
+        taus.append(Theta.sum())
+        if (watch and watch(cycle, M, updates)) or _has_converged(taus, tol):
             return M
     _warn_of_no_settling(max_iter, tol)
     return M
@@ -1012,11 +1018,11 @@ def _count_exchanges(P: _Array, Q: _Array) -> int:
 
 
 def _boundary_triplets(
-    D: _Distances, y: _Array, theta: _Array, N: int, rng: np.random.Generator, n_jobs: int = 1
+    D: _Distances, y: _Array, Theta: _Array, N: int, rng: np.random.Generator, n_jobs: int = 1
 ) -> _Array:
     """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
     similar, dissimilar = _choices(D, y, _farthest_classmates, n_jobs)
-    return _draw_triplets(theta, similar, dissimilar, N, rng)
+    return _draw_triplets(Theta, similar, dissimilar, N, rng)
 
 
 def _choices(
@@ -1087,7 +1093,7 @@ def _draw_triplets(
 
 # ---- The experiments (section IV-A)
 
-_PAPER_CYCLES = 10  # the paper runs until tau converges; it has hardly moved by then
+_PAPER_CYCLES = 10  # as many as the experiments make
 _TRIPLETS_PER_ROW = 5  # the paper's N = 5n
 _MARGIN_PERCENTILES = (10, 90)  # of all distances; rho is their difference
 
@@ -1130,7 +1136,7 @@ def _without_feedback(
         elif cycle == 1:
             D = _distance_matrix(X, M, U)
             triplets = _boundary_triplets(D, y, _disorder(D, y, n_jobs), N, rng, n_jobs)
-        updates = _one_pass(M, None, Z, triplets, np.full(N, rho), alpha)
+        updates = _one_pass(M, Z, triplets, np.full(N, rho), alpha)
         if tol is not None:
             taus.append(_disorder(_distance_matrix(X, M, U), y, n_jobs).sum())
         if (watch and watch(cycle, M, updates)) or _has_converged(taus, tol):
@@ -1181,7 +1187,7 @@ def _fit_by_blocks(
     X: Any, supervision: _Supervision, start: _Start, strength: float | None, plan: _Plan
 ) -> Any:
     """The default fit: let held-out rows choose the strength, and then learn on all rows."""
-    check_plan = plan.for_check()  # also if unused, so that a seed learns the same
+    check_plan = plan.for_check()  # also if unused, so that `strength` leaves the seed alone
     runs: list[_Run] = []
     if strength is None:
         strength, runs = _check(X, supervision, start, check_plan)
@@ -1357,7 +1363,7 @@ def _neighbours_under(
 
     def distances_to(anchors: _Array) -> tuple[_Array, _Array]:
         D, noise = _compressed_distances_from(E, rescaled, Z, anchors)
-        return np.ascontiguousarray(D.T, np.float32), noise
+        return D.T, noise
 
     return E, _neighbours(distances_to, sample, n_jobs)
 
@@ -1499,7 +1505,7 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 _STRENGTHS = (0, 0.4, 0.7, 1, 1.4)  # finer ones could not be told apart
 _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain, and little harm
 _RESUMED_WEIGHT = 1024  # anchors or triplets that an `init` counts as: about one cycle's
-_FOLDS = 4  # so that each run learns from three quarters of the rows
+_FOLDS = 4  # so that a run goes without a quarter of the sample
 _LARGEST_CARD = 0.4  # a group with a greater share of the rows would leave too few to learn from
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
 _ONE_FOLD_ROWS = 1024  # above this, one fold has hundreds of queries, and is enough
@@ -1532,7 +1538,7 @@ def _check(
             print(f"{__name__} check: strength {part:.2g}, too few to hold out", file=sys.stderr)
         return part, []
 
-    # A vote of several neighbours cannot tell where a row has only one or two classmates.
+    # A vote of several neighbours says little where a row has only one classmate.
     loss = _missed_precision if by_class or plan.strategy == "ranking" else _lost_votes
     strengths = [strength for strength in _STRENGTHS if strength <= start.most_strength]
     runs = []
@@ -1854,7 +1860,8 @@ def _start_from_pairs(
 ) -> tuple[_Array, _Array | None, _Array]:
     """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
 
-    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
+    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U. The rows
+    of P and Q are here the differences p of similar pairs, and q of dissimilar ones.
     """
     rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
     lengths = _squared_norms(rows)
@@ -2062,7 +2069,8 @@ def _held_out_steps(
     """Step without some rows' triplets; return the fewest steps that serve those about the best.
 
     Each held-out triplet also judges with the dissimilar row of another. If its own was mined it
-    judges only so, as any step away from the metric that did the mining would look good.
+    judges only so, as any step away from the metric that did the mining would look good. The
+    start has seen the judges, which favours few steps.
     """
     choices = _MINED_STEPS if is_mined else _GIVEN_STEPS
     is_held_out = (plan.rng.random(len(X)) < 1 / _FOLDS)[triplets]
@@ -2741,7 +2749,7 @@ def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neig
     def search(piece: slice) -> int:
         anchors = sample.anchors[piece]
         own_tags = tags[:, anchors]
-        D, noise = distances_to(anchors)
+        D, noise, unit = _in_float32(*distances_to(anchors))
         places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
         near[_DISSIMILAR, :, piece] = places
         least[_DISSIMILAR, :, piece] = Q
@@ -2754,11 +2762,21 @@ def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neig
         places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
         near[_SIMILAR, :, piece] = own.start + places
         least[_SIMILAR, :, piece] = P
+        least[:, :, piece] *= unit
         return copies
 
     copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
     near = np.where(np.isfinite(least), near, sample.anchors)
     return _Neighbours(sample.anchors, near, least, copies)
+
+
+def _in_float32(D: _Array, noise: _Array) -> tuple[_Array, _Array, float]:
+    """Return D and its noise in float32, and their unit. One huge cell makes the others tiny."""
+    if D.dtype == np.float32:
+        return D, noise, 1.0
+    unit = float(np.median(np.abs(D[:: len(D) // _CENTRE_ROWS + 1]))) or 1.0
+    with np.errstate(over="ignore"):  # an infinite distance is never near
+        return (D / unit).astype(np.float32, order="C"), (noise / unit).astype(np.float32), unit
 
 
 def _nearest(
@@ -2776,7 +2794,7 @@ def _nearest(
     keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
     copies = np.zeros(len(floor), np.int32)
     _keep_least(
-        np.ascontiguousarray(D, np.float32).view(np.int32),
+        D.view(np.int32),
         floor.astype(np.float32).view(np.int32),
         np.ascontiguousarray(tags),
         np.ascontiguousarray(own_tags),

@@ -38,6 +38,9 @@ Symbols
     b      a pair's target distance          s      +1 if similar, -1 if not
     r      s (z'Mz - b), the violation       gamma  the weight of the violations
     Y      Z @ U, so z'Mz is Y**2 @ w        R      the regulariser, a function of w
+    lambda a pair's multiplier               xi     its slack, the target that it does meet
+    G      a gradient in U                   A      G U' - U G', which is skew
+    tau    the size of a step on U           k      the rows of U in a block
     L      a factor: M is L'L                E      rows in which the metric is Euclidean
 
     `rows` are row numbers of X, and `scale` is what its columns are divided by. A `block` is
@@ -252,7 +255,8 @@ def fit_pairs(
     gamma : float, optional
         As in `fit`. By default it grows with the number of pairs for each column, since few
         pairs can all be met by a metric that is wrong on new ones. It is small if one kind of
-        pair is rare, or if the dissimilar ones look mined.
+        pair is rare, or if the dissimilar ones look mined. It falls as far as 0 if similar rows
+        lie farther apart than random ones, since such pairs would do harm.
     init : (d, d) array_like, optional
         As in `fit`. By default M0 is a closed form, which stresses the directions in which
         similar rows differ less than random ones.
@@ -393,7 +397,7 @@ def solve(
     s = np.where(is_similar, 1.0, -1.0)
     problem = _Problem(differences, s, b, _check_number(gamma, "gamma", 0), method, tol)
     U, w = _start(problem, p, plan.rng)
-    return _largest_first(*_minimize(problem, U, w, plan, _Watch(plan, _largest_first)))
+    return _largest_first(*_minimize(problem, U, w, plan, _Rounds(plan, _largest_first)))
 
 
 # ======== 2. The paper =====================================================================
@@ -432,14 +436,14 @@ def _objective(distances: _Array, w: _Array, s: _Array, b: _Array, gamma: float)
 # ---- The algorithm (section 3.3)
 
 _ONLINE_WINDOW = 10  # epochs over which the objective must have settled; fewer agree by chance
-_SWEEPS = 3  # of equation (4) alone before each epoch; more cost time, and gain nothing
+_SWEEPS = 3  # of equation (4) alone between epochs; more cost time, and gain nothing
 _FIRST_TAU = 2.0  # times the safe one: large steps find the axes, and small ones then settle them
 _FASTER = 1.02  # what tau is multiplied by after an epoch that helped
 _SLOWER = 0.93  # and after one that did not; a quicker fall freezes U short of the optimum
 _PIECE_WORK = 2**22  # entries of U that a kernel may visit before Ctrl-C must be heard
 _THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
 
-_Watcher = Callable[[_Array, _Array, float], bool]  # is shown U, w and the objective; True stops
+_Watch = Callable[[_Array, _Array, float], bool]  # is shown U, w and the objective; True stops
 
 
 def _algorithm_1(
@@ -454,12 +458,13 @@ def _algorithm_1(
     tol: float,
     rng: np.random.Generator,
     n_jobs: int = 1,
-    watch: _Watcher | None = None,
+    watch: _Watch | None = None,
 ) -> tuple[_Array, _Array]:
     """The algorithm of section 3.3, in blocks of k rows of U; return the best U and w.
 
-    An epoch takes steps (4) and (5) for every pair. Inside this loop w is not clipped: an entry
-    below 0 counts as 0, and stays so until the steps have made up the rest.
+    The paper starts from a random U, which `_fit_random` draws. An epoch takes steps (4) and (5)
+    for every pair. Inside this loop w is not clipped: an entry below 0 counts as 0, and stays so
+    until the steps have made up the rest.
     """
     lambdas = np.zeros(len(Z))
     w, objective = _fixed_u_steps(Z, s, b, U, lambdas, gamma, rng)
@@ -546,8 +551,8 @@ def _epoch(
     order = rng.permutation(len(Z))
     for piece in _pieces(len(Z), _PIECE_WORK // U.size):
         pairs = order[piece]
-        shuffles = np.tile(np.arange(d), (len(pairs), 1))  # each pair cuts its line into blocks
-        if k < d:  # a block keeps its H'H, so a fixed partition would stall
+        shuffles = np.tile(np.arange(d), (len(pairs), 1))  # an order of U's rows for each pair
+        if k < d:  # it is cut into blocks; each keeps its H'H, so fixed ones would stall
             shuffles = rng.permuted(shuffles, axis=1)
         pair_steps(U, w, Z, s, b, lambdas, pairs, shuffles, k, gamma, tau)
     return _orthonormal(U)
@@ -623,11 +628,12 @@ def _pair_gradient(w: _Array, Uz: _Array, s: float, lam: float) -> _Array:
 def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
     """Equation (6): step on H, the rows K of U, against the gradient ``G = z g'``.
 
-    (6) writes H as V times a fixed matrix, and moves only V, by (1). Written for H, that is
+    (6) writes ``H = V P^(1/2) [I R]``, and moves only V, by (1). Written for H, that is
 
         H_new = (I + tau/2 A)^-1 (I - tau/2 A) H,     A = G H' - H G' = z v' - v z',     v = H g,
 
-    with z and G cut to the rows K. So ``H_new = H - tau A W``, where ``(I + tau/2 A) W = H``.
+    with z and G cut to the rows K. So ``H_new = H - tau A C``, where C lies midway between H and
+    H_new, and solves ``(I + tau/2 A) C = H``.
     """
     p = len(g)
     v = np.empty(len(U))
@@ -646,17 +652,17 @@ def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
             vH[j] += v[i] * U[i, j]
     tau /= max(tau * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
 
-    # A W needs only z'W and v'W. Multiplying W's equation by z' and by v' gives a 2 x 2 system.
+    # A C needs only z'C and v'C. Multiplying C's equation by z' and by v' gives a 2 x 2 system.
     h = tau / 2
-    zW = np.empty(p)
-    vW = np.empty(p)
+    zC = np.empty(p)
+    vC = np.empty(p)
     determinant = 1 + h * h * (zz * vv - zv * zv)
     for j in range(p):
-        zW[j] = ((1 + h * zv) * zH[j] - h * zz * vH[j]) / determinant
-        vW[j] = ((1 - h * zv) * vH[j] + h * vv * zH[j]) / determinant
+        zC[j] = ((1 + h * zv) * zH[j] - h * zz * vH[j]) / determinant
+        vC[j] = ((1 - h * zv) * vH[j] + h * vv * zH[j]) / determinant
     for i in K:
         for j in range(p):
-            U[i, j] -= tau * (z[i] * vW[j] - v[i] * zW[j])  # H - tau A W
+            U[i, j] -= tau * (z[i] * vC[j] - v[i] * zC[j])  # H - tau A C
 
 
 def _pair_steps_on_threads(
@@ -744,7 +750,7 @@ def _fit_nearest(
     E = frame.coordinates(_centred(X[_draw(classes, plan.rng).rows]))
     p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     picking_rank = min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1])
-    watch = _Watch(plan, lambda U, w: frame.metric(*_cut(U, w, E, p)))
+    watch = _Rounds(plan, lambda U, w: frame.metric(*_cut(U, w, E, p)))
 
     picks = [_nearest_pairs(X, _draw(classes, plan.rng), frame, None, plan.n_jobs)]
     problem = _per_pair(*_joined(picks), gamma * d, plan)
@@ -816,9 +822,7 @@ def _nearest_pairs(
     unit = _EVENNESS * radius + np.median(radius[is_trusted])
     unit *= np.mean(radius / unit, where=is_trusted)  # the radii now average 1 in their units
 
-    kind, nth, a = np.nonzero(
-        neighbours.found[:, :_PAIRS] & is_trusted
-    )  # pair by pair: which, and whose
+    kind, nth, a = np.nonzero(neighbours.found[:, :_PAIRS] & is_trusted)  # one entry a pair
     first = framed[anchors[a]]
     second = framed[near[kind, nth, a]]
     Z = first - second
@@ -949,7 +953,7 @@ _LEAST_CURVATURE = 1e-9  # as a share of the mean one, so that no step divides b
 
 
 def _batch(
-    problem: _Problem, U: _Array, w: _Array, max_iter: int, watch: _Watcher
+    problem: _Problem, U: _Array, w: _Array, max_iter: int, watch: _Watch
 ) -> tuple[_Array, _Array]:
     """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
 
@@ -1295,7 +1299,8 @@ def _start_from_pairs(
 ) -> tuple[_Array, _Array | None, _Array]:
     """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
 
-    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U.
+    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U. The rows
+    of P and Q are here the differences p of similar pairs, and q of dissimilar ones.
     """
     rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
     lengths = _squared_norms(rows)
@@ -1466,7 +1471,7 @@ def _fit_given(
         # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
         squared_pairs = 4 * (len(kinds[0]) + 1) * (len(kinds[1]) + 1)
         most_gamma = _MOST_GIVEN_GAMMA if in_dissimilar == 1 else _MINED_GAMMA
-        gamma = in_similar * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
+        gamma = in_similar * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma) + _NEGLIGIBLE
 
     if init is None:
         most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets count all of z
@@ -1494,7 +1499,7 @@ def _fit_given(
         Z[piece] = differences / np.sqrt(units[piece, None])
     problem = _per_pair(Z, np.where(similar, 1.0, -1.0), b / units, gamma * d, plan)
     U, w = _start(problem, _lowered_rank(plan, Z), plan.rng)
-    return frame.metric(*_minimize(problem, U, w, plan, _Watch(plan, frame.metric)))
+    return frame.metric(*_minimize(problem, U, w, plan, _Rounds(plan, frame.metric)))
 
 
 def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tuple[slice, _Array]]:
@@ -1508,7 +1513,7 @@ def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tup
 # The types of this part, and what each promises:
 #
 #   _Plan        A public function's keywords, checked; its `_Method` says which problem and solver.
-#   _Watch       Counts a call's rounds, reports them, and knows when the call is over.
+#   _Rounds      Counts a call's rounds, reports them, and knows when the call is over.
 #   _Frame       The coordinates in which M0 is I, and the way back to the caller's units.
 #   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
 #   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
@@ -1662,13 +1667,13 @@ def _fit_random(
 
     p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
-    return frame.metric(*_minimize(problem, U, np.ones(p), plan, _Watch(plan, frame.metric)))
+    return frame.metric(*_minimize(problem, U, np.ones(p), plan, _Rounds(plan, frame.metric)))
 
 
 def _minimize(
-    problem: _Problem, U: _Array, w: _Array, plan: _Plan, watch: _Watch, rounds: int | None = None
+    problem: _Problem, U: _Array, w: _Array, plan: _Plan, watch: _Rounds, rounds: int | None = None
 ) -> tuple[_Array, _Array]:
-    """Run the caller's solver from U and w, for some rounds or until it is done."""
+    """Run the caller's solver, for some rounds or until it is done. Online, w starts anew."""
     rounds = rounds or plan.max_iter
     if not plan.method.is_online:
         return _batch(problem, U, w, rounds, watch)
@@ -1687,7 +1692,7 @@ def _minimize(
     )
 
 
-class _Watch:
+class _Rounds:
     """Counts a call's rounds and reports each. `result` makes of U and w what the caller gets."""
 
     def __init__(self, plan: _Plan, result: Callable[[_Array, _Array], Any]) -> None:
@@ -1964,7 +1969,7 @@ def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neig
     def search(piece: slice) -> int:
         anchors = sample.anchors[piece]
         own_tags = tags[:, anchors]
-        D, noise = distances_to(anchors)
+        D, noise, unit = _in_float32(*distances_to(anchors))
         places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
         near[_DISSIMILAR, :, piece] = places
         least[_DISSIMILAR, :, piece] = Q
@@ -1977,11 +1982,21 @@ def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neig
         places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
         near[_SIMILAR, :, piece] = own.start + places
         least[_SIMILAR, :, piece] = P
+        least[:, :, piece] *= unit
         return copies
 
     copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
     near = np.where(np.isfinite(least), near, sample.anchors)
     return _Neighbours(sample.anchors, near, least, copies)
+
+
+def _in_float32(D: _Array, noise: _Array) -> tuple[_Array, _Array, float]:
+    """Return D and its noise in float32, and their unit. One huge cell makes the others tiny."""
+    if D.dtype == np.float32:
+        return D, noise, 1.0
+    unit = float(np.median(np.abs(D[:: len(D) // _CENTRE_ROWS + 1]))) or 1.0
+    with np.errstate(over="ignore"):  # an infinite distance is never near
+        return (D / unit).astype(np.float32, order="C"), (noise / unit).astype(np.float32), unit
 
 
 def _nearest(
@@ -1999,7 +2014,7 @@ def _nearest(
     keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
     copies = np.zeros(len(floor), np.int32)
     _keep_least(
-        np.ascontiguousarray(D, np.float32).view(np.int32),
+        D.view(np.int32),
         floor.astype(np.float32).view(np.int32),
         np.ascontiguousarray(tags),
         np.ascontiguousarray(own_tags),
