@@ -1,19 +1,20 @@
 """Measure ldmlt and smml. Tables go to stdout as Markdown, progress to stderr.
 
-With no command: error and time beside Euclidean and NCA, on scikit-learn's own sets.
+With no command: error and time beside Euclidean and NCA, on scikit-learn's sets and a made-up one.
 """
 
 import argparse
 import warnings
 from pathlib import Path
 
-from benchmarks import accuracy, convex, messy, papers, peers, search, speed, wide
+from benchmarks import accuracy, convex, judgements, messy, papers, peers, search, speed, wide
 from benchmarks.data import Catalog
 from benchmarks.measure import Settings
 
 COMMANDS = {
     "peers": peers.run,
     "messy": messy.run,
+    "judgements": judgements.run,
     "search": search.run,
     "accuracy": accuracy.run,
     "speed": speed.run,
@@ -26,7 +27,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="\n".join(f"{name:10}{run.__doc__}" for name, run in COMMANDS.items()),
+        epilog="\n".join(f"{name:12}{run.__doc__}" for name, run in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -36,7 +37,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--sets", metavar="A,B", help="use only these sets")
     add("--cap", type=float, default=120, help="seconds allowed for one fit (default: 120)")
     add("--metric-learn", metavar="PYTHON", help="an interpreter that has metric-learn")
-    add("--plot", type=Path, metavar="FILE", help="with peers or messy: draw their picture")
+    add("--plot", type=Path, metavar="FILE", help="draw peers, messy or judgements")
     args = parser.parse_args(argv)
     if args.cap <= 0:
         parser.error(f"--cap must be above 0; got {args.cap}")

@@ -1,17 +1,19 @@
-"""SMML's solvers against a semidefinite solver, and the block scheme against the plain step."""
+"""SMML's solvers against a semidefinite solver, in time and in the objective reached."""
 
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from sklearn.preprocessing import scale
 from threadpoolctl import threadpool_limits
 
 import smml
-from benchmarks.data import Catalog, Dataset
-from benchmarks.measure import Settings, digits, progress, table, timed
-from benchmarks.methods import convex_metric, random_pairs
+from benchmarks.data import Catalog
+from benchmarks.measure import Settings, digits, maps_apart, progress, table, timed
+from benchmarks.methods import TIMED_GAMMA, convex_metric, random_pairs
+from benchmarks.papers import small_training_sets
 
 CASES = [
     ("squared_hinge", "frobenius", "batch"),
@@ -20,11 +22,12 @@ CASES = [
     ("squared_hinge", "logdet", "batch"),
     ("squared_hinge", "trace", "batch"),
 ]
+TABLE_2 = {38: 10, 66: 22, 152: 30}  # the paper's components, and the rows of a block
 
 
-def problem(data: Dataset) -> tuple[Any, ...]:
+def problem(X: np.ndarray, y: np.ndarray) -> tuple[Any, ...]:
     """Return Z, similar, targets and gamma."""
-    return *random_pairs(scale(data.X), data.y, 0), 300 * data.X.shape[1] / 900
+    return *random_pairs(X, y, 0), TIMED_GAMMA * X.shape[1]
 
 
 def objective(task: tuple[Any, ...], U: np.ndarray, w: np.ndarray, loss: str, name: str) -> float:
@@ -37,7 +40,7 @@ def objective(task: tuple[Any, ...], U: np.ndarray, w: np.ndarray, loss: str, na
 def optimum(catalog: Catalog) -> None:
     rows = []
     for data in catalog.each(["wine", "ionosphere", "sonar"]):
-        task, optima = problem(data), {}
+        task, optima = problem(scale(data.X), data.y), {}
         for loss, name, solver in CASES[: 2 if data.name == "sonar" else None]:
             progress(f"{data.name}: {loss}, {name}, {solver}")
             options: dict[str, Any] = {"loss": loss, "regularizer": name}
@@ -56,22 +59,49 @@ def optimum(catalog: Catalog) -> None:
     table("900 pairs at full rank", [*head, "Above CVXPY", "Times faster"], rows)
 
 
-def blocks(catalog: Catalog) -> None:
+def race(X: np.ndarray, y: np.ndarray, block: int, settings: Settings) -> dict[str, str]:
+    """Return each solver's seconds, with the objective that it reached."""
+    task, cells = problem(X, y), {}
+
+    def record(name: str, U: np.ndarray, w: np.ndarray, seconds: float) -> None:
+        cells[name] = f"{digits(seconds)} ({objective(task, U, w, *CASES[0][:2]):,.0f})"
+
+    maps, result = maps_apart("CVXPY, timed", [(X, y)], settings)
+    cells["CVXPY"] = result.failure
+    for L in maps:
+        w, U = np.linalg.eigh(L.T @ L)
+        record("CVXPY", U, w, result.seconds)
+    solvers: dict[str, dict[str, Any]] = {
+        "Batch": {},
+        "Per pair": {"solver": "online"},
+        "Per pair, in blocks": {"solver": "online", "block_size": block, "n_jobs": 1},
+        "Blocks on two threads": {"solver": "online", "block_size": block, "n_jobs": 2},
+    }
+    for name, options in solvers.items():
+        solve = partial(smml.solve, *task[:3], gamma=task[3], **options)
+        with mock.patch.object(smml, "_THREAD_WORK", 0):  # smml itself would not use threads here
+            solve(callback=lambda progress: True)  # compiles off the clock
+            (U, w), seconds = timed(solve)
+        record(name, U, w, seconds)
+    return cells
+
+
+def table_2(catalog: Catalog, settings: Settings) -> None:
     for data in catalog.each(["usps"]):
-        task, rows = problem(data), []
-        solve = partial(smml.solve, *task[:3], gamma=task[3], solver="online")
-        solve(block_size=24, callback=lambda p: True)
-        for name, size in (("Unblocked", None), ("Blocks of 24", 24)):
-            progress(f"usps: {name}")
-            (U, w), seconds = timed(partial(solve, block_size=size, callback=lambda p: p[0] == 20))
-            rows.append([name, seconds, f"{objective(task, U, w, *CASES[0][:2]):.6g}"])
-        table("USPS, 256 columns, 20 online epochs", ["", "Seconds", "Objective"], rows)
+        columns = []
+        for width, block in TABLE_2.items():
+            progress(f"usps: {width} components")
+            fold = small_training_sets(data, 150, 2000, width)[0]
+            columns.append(race(fold.X, fold.y, block, settings))
+        rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+        head = ["", *(f"{width} components" for width in TABLE_2)]
+        table("SMML table 2: seconds on USPS (the objective)", head, rows)
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """SMML against CVXPY's optimum, and its block scheme"""
+    """SMML against CVXPY's optimum, and the times of the paper's table 2"""
     if find_spec("cvxpy"):  # import it off the clock
         convex_metric(np.eye(2), np.ones(2, bool), np.ones(2), 1.0)
     with threadpool_limits(1):
         optimum(catalog)
-        blocks(catalog)
+        table_2(catalog, settings)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from typing import NamedTuple
@@ -26,12 +27,15 @@ REGRESSION = ("housing", "kin8nm", "cpuact", "abalone", "puma32h", "pol", "diabe
 GROUPED = ("mice", "frogs", "musk1")
 MULTILABEL = ("emotions", "scene")
 
-SHIPPED = {
-    "iris": datasets.load_iris,
-    "wine": datasets.load_wine,
-    "wdbc": datasets.load_breast_cancer,
-    "digits": datasets.load_digits,
-    "diabetes": datasets.load_diabetes,
+SHIPPED: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
+    "iris": partial(datasets.load_iris, return_X_y=True),
+    "wine": partial(datasets.load_wine, return_X_y=True),
+    "wdbc": partial(datasets.load_breast_cancer, return_X_y=True),
+    "digits": partial(datasets.load_digits, return_X_y=True),
+    "diabetes": partial(datasets.load_diabetes, return_X_y=True),
+    "made_up": partial(  # large enough for the times to differ
+        datasets.make_classification, 5000, 50, n_informative=10, n_classes=5, random_state=0
+    ),
 }
 OPENML = {  # several ids are views of the same rows, joined side by side
     "seeds": [1499],
@@ -122,9 +126,17 @@ class Catalog:
                     extras = map(file.get, ("split", "group", "text", "rows"))
                     yield Dataset(name, file["X"].astype(float), y, *extras)
             elif name in SHIPPED:
-                yield Dataset(name, *SHIPPED[name](return_X_y=True))
+                yield Dataset(name, *SHIPPED[name]())
             elif fetched := fetch(name):
                 yield fetched
+
+
+def blobs(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Make ten overlapping classes."""
+    rng = np.random.default_rng([seed, 1])
+    X, y = rng.standard_normal((n, d)), rng.integers(10, size=n)
+    X[:, :5] += 1.5 * np.random.default_rng(0).standard_normal((10, 5))[y]
+    return X, y
 
 
 def numbered(labels: np.ndarray) -> np.ndarray:

@@ -102,6 +102,20 @@ def retrieval_scores(E: np.ndarray, y: np.ndarray) -> list[float]:
     return [100 * average.mean(), *(100 * precision[:, depths - 1].mean(axis=0))]
 
 
+def missed_precision(fold: Fold) -> float:
+    """Return 100 less the mean average precision, as each test row queries the others."""
+    return 100 - retrieval_scores(fold.X_test, fold.y_test)[0]
+
+
+def missed_matches(fold: Fold) -> float:
+    """Return 100 less the mean average precision, as half the test rows query the others."""
+    (queries, stored), (wanted, labels) = (np.array_split(a, 2) for a in fold[2:])
+    hits = labels[euclidean_distances(queries, stored).argsort()] == wanted[:, None]
+    hits = hits[hits.any(axis=1)]
+    precision = hits.cumsum(axis=1) / np.arange(1, len(stored) + 1)
+    return 100 * (1 - np.mean(np.sum(precision * hits, axis=1) / hits.sum(axis=1)))
+
+
 def euclidean(X: np.ndarray, y: np.ndarray) -> None:
     """Learn nothing."""
 
@@ -127,33 +141,47 @@ def fresh(module: str, call: str, threads: int | None = 1) -> Any:
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment(threads)))
 
 
-def apart(
-    name: str, folds: Sequence[Fold], settings: Settings, seeds: int = 1, k: int = 5
-) -> Result:
-    """Fit one of `methods.METHODS` in its own process, on one thread, under the time cap."""
+def maps_apart(
+    name: str, tasks: Sequence[tuple[np.ndarray, ...]], settings: Settings, seeds: int = 1
+) -> tuple[list[np.ndarray], Result]:
+    """Fit one of `methods.METHODS` in its own process, on one thread, under the time cap.
+
+    A task is the rows and what is known of them. Return each fit's L and the cost, or no L and
+    the failure.
+    """
     python = settings.metric_learn if name.startswith("metric-learn") else None
     program = os.path.abspath(python) if python and os.sep in python else python or sys.executable
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(Path(folder, "folds.npz"), *(array for fold in folds for array in fold[:2]))
+        np.savez(Path(folder, "folds.npz"), *(array for task in tasks for array in task))
         command = [program, "-m", "benchmarks.methods", name, folder, f"{settings.cap}", f"{seeds}"]
         try:
             done = subprocess.run(command, cwd=ROOT, env=environment(1), capture_output=True)
         except OSError as problem:
             progress(f"{name}: {problem}")
-            return Result(failure="missing")
+            return [], Result(failure="missing")
         if done.returncode:
             log = done.stderr.decode(errors="replace").strip()
             if "Timeout (" in log:
-                return Result(failure=f"over {settings.cap:g} s")
+                return [], Result(failure=f"over {settings.cap:g} s")
             progress(f"{name}: {log.splitlines()[-1] if log else f'exit {done.returncode}'}")
-            return Result(failure="missing" if "ModuleNotFoundError" in log else "broken")
+            return [], Result(failure="missing" if "ModuleNotFoundError" in log else "broken")
         with np.load(Path(folder, "maps.npz")) as file:
             maps = [file[key] for key in file]
-        cost = json.loads(Path(folder, "cost.json").read_text())
+        seconds, memory = json.loads(Path(folder, "cost.json").read_text())
     if not all(np.isfinite(L).all() for L in maps):
-        return Result(failure="broken")
+        return [], Result(failure="broken")
+    return maps, Result(seconds=seconds, memory=memory)
+
+
+def apart(
+    name: str, folds: Sequence[Fold], settings: Settings, seeds: int = 1, k: int = 5
+) -> Result:
+    """Fit as `maps_apart` does, and score the folds' test rows."""
+    maps, result = maps_apart(name, [(fold.X, fold.y) for fold in folds], settings, seeds)
+    if result.failure:
+        return result
     errors = [
         error(Fold(fold.X @ L.T, fold.y, fold.X_test @ L.T, fold.y_test), k=k)
         for fold, L in zip([*folds] * seeds, maps, strict=True)
     ]
-    return Result(float(np.mean(errors)), *cost)
+    return result._replace(error=float(np.mean(errors)))

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 NCA_SPREAD = 10  # the total variance that the minibatch NCA starts from
+TIMED_GAMMA = 1 / 3  # for each column, where SMML's solvers race the convex one
 
 
 def ours(name: str, X: np.ndarray, y: np.ndarray, seed: int, **options: Any) -> np.ndarray:
@@ -76,6 +77,17 @@ def metric_learn(name: str, X: np.ndarray, y: np.ndarray, seed: int, **options: 
     return learner(random_state=seed, **options).fit(X, y).components_
 
 
+def as_pairs(triplets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the two pairs of each triplet, and +1 or -1 for similar or dissimilar."""
+    return np.vstack([triplets[:, :2], triplets[:, ::2]]), np.repeat([1, -1], len(triplets))
+
+
+def itml_on_pairs(X: np.ndarray, triplets: np.ndarray, seed: int) -> np.ndarray:
+    pairs, labels = as_pairs(triplets)
+    learner = importlib.import_module("metric_learn").ITML(random_state=seed)
+    return learner.fit(X[pairs], labels).components_
+
+
 def random_pairs(X: np.ndarray, y: np.ndarray, seed: int) -> tuple[np.ndarray, ...]:
     """Draw SMML's 900 pairs, half of each kind; return Z, similar and percentile targets.
 
@@ -112,9 +124,8 @@ def convex_metric(
     return M.value, optimum
 
 
-def convex(X: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
-    Z, similar, b = random_pairs(X, y, seed)
-    M, _ = convex_metric(Z, similar, b, gamma=1000 * X.shape[1] / 900)  # as smml.PAPER has it
+def convex(X: np.ndarray, y: np.ndarray, seed: int, gamma_per_column: float) -> np.ndarray:
+    M, _ = convex_metric(*random_pairs(X, y, seed), gamma=gamma_per_column * X.shape[1])
     w, U = np.linalg.eigh(M)
     return (U * np.sqrt(w.clip(0))).T
 
@@ -129,7 +140,9 @@ METHODS: dict[str, Callable[[np.ndarray, np.ndarray, int], np.ndarray]] = {
     "Shrinkage LDA": lda,
     "metric-learn LMNN": partial(metric_learn, "LMNN"),
     "metric-learn ITML": partial(metric_learn, "ITML_Supervised"),
-    "CVXPY": convex,
+    "metric-learn ITML, given pairs": itml_on_pairs,
+    "CVXPY": partial(convex, gamma_per_column=1000 / 900),  # as smml.PAPER has it
+    "CVXPY, timed": partial(convex, gamma_per_column=TIMED_GAMMA),
 }
 
 
@@ -143,7 +156,8 @@ def memory(field: str) -> float:
 def main(name: str, folder: Path, cap: float, seeds: int) -> None:
     """Fit every fold in `folder` with every seed, and leave the results there."""
     method, rng = METHODS[name], np.random.default_rng(0)
-    method(rng.normal(size=(40, 2)), np.arange(40) % 2, 0)  # loads and compiles off the clock
+    known = np.arange(39).reshape(13, 3) if method is itml_on_pairs else np.arange(40) % 2
+    method(rng.normal(size=(40, 2)), known, 0)  # loads and compiles off the clock
     with np.load(folder / "folds.npz") as file:
         arrays = [file[key] for key in file]
     before, maps, times = memory("VmRSS"), [], []

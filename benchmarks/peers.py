@@ -50,9 +50,10 @@ def conclusion(results: list[dict[str, Result]]) -> str:
     ranking = ", ".join(
         f"{name} {means[name]:.2f}%" for name in sorted(means, key=means.__getitem__)
     )
-    ratio = geometric_mean([each[NCA].seconds / each[OURS[0]].seconds for each in done])
+    ratios = [each[NCA].seconds / each[OURS[0]].seconds for each in done]
     return (
-        f"Mean error, best first: {ranking}; NCA takes {digits(ratio)} times as long as {OURS[0]}."
+        f"Mean error, best first: {ranking}. From set to set, NCA takes {digits(min(ratios))} to "
+        f"{digits(max(ratios))} times as long as {OURS[0]}."
     )
 
 

@@ -1,4 +1,4 @@
-"""Threads, start-up, and growth in n and d."""
+"""Threads, start-up, and growth in rows, columns and judgements."""
 
 import shutil
 import subprocess
@@ -13,16 +13,23 @@ from threadpoolctl import threadpool_limits
 
 import ldmlt
 import smml
-from benchmarks.data import Catalog
+from benchmarks.data import Catalog, blobs
 from benchmarks.measure import ROOT, Settings, digits, environment, fresh, progress, table, timed
+from benchmarks.methods import as_pairs
+
+CALLS = ("ldmlt.fit", "smml.fit", "fit_triplets", "fit_pairs")
 
 
-def blobs(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Make ten overlapping classes."""
-    rng = np.random.default_rng([seed, 1])
-    X, y = rng.standard_normal((n, d)), rng.integers(10, size=n)
-    X[:, :5] += 1.5 * np.random.default_rng(0).standard_normal((10, 5))[y]
-    return X, y
+def default_call(name: str, n: int, d: int, triplets: int = 3000) -> partial[Any]:
+    """Return one of `CALLS`, ready to run on made-up classes, or on random triplets of them."""
+    X, y = blobs(n, d)
+    given = ldmlt.select_triplets(X, y, strategy="random", n_triplets=triplets)
+    return {
+        "ldmlt.fit": partial(ldmlt.fit, X, y),
+        "smml.fit": partial(smml.fit, X, y),
+        "fit_triplets": partial(ldmlt.fit_triplets, X, given),
+        "fit_pairs": partial(smml.fit_pairs, X, *as_pairs(given)),
+    }[name]
 
 
 def workloads() -> dict[str, float]:
@@ -44,6 +51,8 @@ def workloads() -> dict[str, float]:
         "fit_stream, 20,000 x 50": partial(ldmlt.fit_stream, chunks),
         "smml.fit, 300 x 30": partial(smml.fit, *small),
         "smml.fit, 8,000 x 100": partial(smml.fit, *middle),
+        "fit_triplets, 8,000 x 100": default_call("fit_triplets", 8000, 100),
+        "fit_pairs, 8,000 x 100": default_call("fit_pairs", 8000, 100),
     }
     return {name: timed(job, 3)[1] for name, job in jobs.items()}
 
@@ -71,28 +80,43 @@ def start_up() -> None:
     table("A new process: import and a first small fit", ["", "Cold, s", "Cached, s"], rows)
 
 
+def cost(call: partial[Any], repeats: int) -> list[str]:
+    """Return a call's seconds, and the MiB that it adds."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return [digits(timed(call, repeats)[1]), digits(peak / 2**20)]
+
+
 def growth() -> None:
     rows = []
     for n, d in [(10**e, 50) for e in (3, 4, 5, 6)] + [(10_000, d) for d in (10, 100, 400)]:
         X, y = blobs(n, d)
-        row: list[Any] = [f"{n:,} x {d}", digits(X.nbytes / 2**20)]
+        row = [f"{n:,} x {d}", digits(X.nbytes / 2**20)]
         for module in (ldmlt, smml):
-            fit = partial(module.fit, X, y, n_jobs=1)
-            tracemalloc.start()
-            fit()
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            row += [digits(timed(fit, 3 if d == 50 else 1)[1]), digits(peak / 2**20)]
+            row += cost(partial(module.fit, X, y, n_jobs=1), 3 if d == 50 else 1)
         rows.append(row)
     head = ["n x d", "X, MiB", "ldmlt.fit, s", "Its extra MiB", "smml.fit, s", "Its extra MiB"]
     table("Growth in n and in d", head, rows)
 
 
+def many_judgements() -> None:
+    rows = []
+    for triplets in (10_000, 1_000_000):
+        row = [f"{triplets:,}"]
+        for name in ("fit_triplets", "fit_pairs"):
+            row += cost(partial(default_call(name, 10_000, 50, triplets), n_jobs=1), 1)
+        rows.append(row)
+    head = ["Triplets", "fit_triplets, s", "Its extra MiB", "fit_pairs, s", "Its extra MiB"]
+    table("Growth in judgements, on 10,000 x 50", head, rows)
+
+
 def run(catalog: Catalog, settings: Settings) -> None:
-    """threads, start-up, and growth in n and d"""
+    """threads, start-up, and growth in rows, columns and judgements"""
     ldmlt.fit(*blobs(100, 5))
     smml.fit(*blobs(100, 5))
-    for experiment in (threads, start_up, growth):
+    for experiment in (threads, start_up, growth, many_judgements):
         progress(experiment.__name__)
         with threadpool_limits(1):
             experiment()

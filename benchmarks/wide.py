@@ -9,7 +9,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import ldmlt
-from benchmarks.data import Catalog
+from benchmarks.data import Catalog, blobs
 from benchmarks.measure import (
     Settings,
     error,
@@ -22,7 +22,7 @@ from benchmarks.measure import (
     timed,
 )
 from benchmarks.methods import memory
-from benchmarks.speed import blobs
+from benchmarks.speed import CALLS, default_call
 
 
 def wide_embeddings(catalog: Catalog) -> None:
@@ -46,20 +46,22 @@ def wide_embeddings(catalog: Catalog) -> None:
     table("{:,} x {:,}: mean average precision in %".format(*fold.X.shape), head, rows)
 
 
-def wide_cost(d: int) -> list[float]:
+def wide_cost(name: str, d: int) -> list[float]:
     """Fit 4,000 rows; return the seconds, those over one large product's, and the peak MiB."""
     first, second = np.random.default_rng(0).random((2, 2000, 2000))
     _, product_seconds = timed(partial(np.matmul, first, second), 5)
-    ldmlt.fit(*blobs(100, 500))
-    _, seconds = timed(partial(ldmlt.fit, *blobs(4000, d)), 2)
+    default_call(name, 100, 500)()
+    _, seconds = timed(default_call(name, 4000, d), 2)
     return [seconds, seconds / product_seconds, memory("VmHWM")]
 
 
 def wide_costs() -> None:
     progress("wide dense fits")
-    rows = [[f"4,000 x {d:,}", *fresh("wide", f"wide_cost({d})")] for d in (1536, 3072)]
+    rows = []
+    for name, d in [*((name, 1536) for name in CALLS), ("ldmlt.fit", 3072)]:
+        rows.append([f"{name}, 4,000 x {d:,}", *fresh("wide", f"wide_cost({name!r}, {d})")])
     head = ["", "Seconds", "In products of two 2,000 x 2,000 matrices", "Peak MiB of the process"]
-    table("The default fit on made-up data", head, rows)
+    table("The default calls on made-up data", head, rows)
 
 
 def compressed(catalog: Catalog) -> None:

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("sklearn")
 
 import bench  # noqa: E402
-from benchmarks import data, measure, messy, methods, papers, search  # noqa: E402
+from benchmarks import compare, convex, data, measure, methods, papers, search, spoiled  # noqa: E402
 from conftest import hidden_classes, nn_error  # noqa: E402
 
 
@@ -29,7 +29,7 @@ def test_the_default_table_takes_a_folder(folder, capsys):
     cells = row.split("|")
     plain, _, *ours = (float(cell.split()[0]) for cell in cells[3:-1])
     assert cells[1].strip() == "mine" and max(ours) < plain / 2
-    assert "in %" in caption and f"Euclidean {plain:.2f}%; NCA takes" in conclusion
+    assert "in %" in caption and f"Euclidean {plain:.2f}%. From set to set" in conclusion
 
 
 def test_peers_reports_a_missing_peer_and_draws(folder, capsys):
@@ -86,7 +86,7 @@ def test_a_download_that_is_cut_short_leaves_no_partial_file(
     assert [path.name for path in cache.iterdir()] == ["earlier.gz"]
 
 
-def test_messy_scores_groups_label_sets_and_hard_negatives(tmp_path, capsys, rng):
+def test_messy_scores_groups_label_sets_and_matching_pairs(tmp_path, capsys, rng):
     y, split = np.arange(400) % 4, np.arange(400) >= 300
     X = np.c_[np.eye(4)[y], np.zeros((400, 20))] + rng.normal(size=(400, 24)) * 0.25
     np.savez(tmp_path / "mice.npz", X=X, y=y, group=np.arange(400) // 20)
@@ -94,20 +94,39 @@ def test_messy_scores_groups_label_sets_and_hard_negatives(tmp_path, capsys, rng
     np.savez(tmp_path / "django.npz", X=X, y=y, split=split)
     bench.main(["messy", "--data", str(tmp_path), "--sets", "mice,scene,django"])
     rows = re.findall(r"\| (?:mice|scene|django) *\|(.*)\|", capsys.readouterr().out)
-    assert len(rows) == 4  # django's as triplets, and as pairs
+    assert len(rows) == 3
     for row in rows:
         nothing, ours, *_ = map(float, row.split("|"))
         assert ours < nothing
 
 
-def test_messy_scores_a_log_of_clicks(tmp_path, monkeypatch, capsys, rng):
-    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit"])
+def test_judgements_scores_each_count_and_each_way_to_mine_and_draws(tmp_path, capsys, rng):
+    pytest.importorskip("matplotlib")
+    y = np.arange(600) % 3
     X = rng.normal(size=(600, 20))
-    np.savez(tmp_path / "splice.npz", X=X, y=X[:, 0] > 0)
-    bench.main(["messy", "--data", str(tmp_path), "--sets", "splice"])
-    last_line = capsys.readouterr().out.splitlines()[-1]
-    nothing, ours = map(float, last_line.split("|")[2:4])
-    assert ours < 0.7 * nothing
+    X[:, 0] = y + 0.2 * X[:, 0]
+    np.savez(tmp_path / "vehicle.npz", X=X, y=y)
+    np.savez(tmp_path / "django.npz", X=X, y=y, split=np.arange(600) >= 400)
+    options = ["--metric-learn", str(tmp_path / "none"), "--plot", str(tmp_path / "plot.png")]
+    bench.main(["judgements", "--data", str(tmp_path), "--sets", "vehicle,django", *options])
+    out = capsys.readouterr().out
+
+    def row(name):
+        return np.array(re.search(rf"\| {name} *\|(.*)\|", out)[1].split("|"), float)
+
+    for name in ("ldmlt.fit_triplets", "smml.fit_pairs"):
+        assert row(name)[-1] < min(row(name)[0], row("No learning")[-1] / 2)
+    for name in ("Clicks", "Mined negatives", "django"):
+        nothing, *ours = row(name)[:3]
+        assert max(ours) < nothing
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_the_solvers_race_to_one_objective():
+    X, y = hidden_classes(n=150, d=6)
+    cells = convex.race(X, y, 3, measure.Settings(60, None, None))
+    objectives = [float(re.sub(r".*\(|[,)]", "", c)) for c in cells.values() if c != "missing"]
+    assert len(objectives) >= 4 and max(objectives) < 1.1 * min(objectives)
 
 
 def test_search_gives_a_peer_the_best_of_its_grid(folder, monkeypatch, capsys):
@@ -160,16 +179,16 @@ def test_a_practitioners_peer_learns(name):
 def test_each_fault_spoils_what_it_says():
     X, y = hidden_classes()
     fold = data.Fold(X, y, X[:50], y[:50])
-    wrong, junk = messy.with_wrong_labels(0.2, fold), messy.with_junk_columns(7, fold)
+    wrong, junk = spoiled.with_wrong_labels(0.2, fold), spoiled.with_junk_columns(7, fold)
     assert np.sum(wrong.y != y) == 60 and wrong.y_test is fold.y_test
     assert junk.X.shape == (300, 15) and np.array_equal(junk.X_test[:, :8], X[:50])
-    copies = messy.with_near_copies(fold)
+    copies = spoiled.with_near_copies(fold)
     assert 0 < np.abs(copies.X[200:400] - X[:200]).max() < 0.1
 
 
 def test_messy_spoils_scikit_learns_own_sets_and_draws(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
-    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit", "Shrinkage LDA"])
+    monkeypatch.setattr(compare, "COLUMNS", [compare.NOTHING, "ldmlt.fit", "Shrinkage LDA"])
     bench.main(["messy", "--sets", "wine,diabetes", "--plot", str(tmp_path / "plot.png")])
     out = capsys.readouterr().out
     nothing, ours, _ = map(float, re.search(r"150 junk columns *\|(.*)\|", out)[1].split("|"))
@@ -178,7 +197,7 @@ def test_messy_spoils_scikit_learns_own_sets_and_draws(tmp_path, monkeypatch, ca
 
 
 def test_messy_scores_embeddings_and_text(tmp_path, monkeypatch, capsys, rng):
-    monkeypatch.setattr(messy, "COLUMNS", [messy.NOTHING, "ldmlt.fit"])
+    monkeypatch.setattr(compare, "COLUMNS", [compare.NOTHING, "ldmlt.fit"])
     y = np.arange(600) % 6
     words = rng.integers(400, size=(600, 8))
     text = [f"topic{c} " + " ".join(f"w{w}" for w in row) for c, row in zip(y, words, strict=True)]
