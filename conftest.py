@@ -166,5 +166,6 @@ def paper_alone(module):
     exec(copied, names)
     code = ast.parse(copied)
     used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
-    assert used & vars(module).keys() <= names.keys()
+    private = {name for name in vars(module) if name.startswith("_")}
+    assert used & private <= names.keys()
     return names

@@ -125,7 +125,8 @@ def convex_metric(
 
 
 def convex(X: np.ndarray, y: np.ndarray, seed: int, gamma_per_column: float) -> np.ndarray:
-    M, _ = convex_metric(*random_pairs(X, y, seed), gamma=gamma_per_column * X.shape[1])
+    Z, similar, b = random_pairs(X, y, seed)
+    M, _ = convex_metric(Z, similar, b, gamma=gamma_per_column * X.shape[1])
     w, U = np.linalg.eigh(M)
     return (U * np.sqrt(w.clip(0))).T
 
