@@ -1164,6 +1164,7 @@ _MEMORY = 0.5  # the power of the earlier cycles that a further one keeps, lest 
 _COLUMN_RATE = 0.16  # times alpha; see `_weigh_columns`
 _SAMPLE_ROWS = 1152  # of a large sample; its search costs their square
 _ROWS_PER_DIRECTION = 4  # that it holds at least, or a step on embeddings is mostly noise
+_CHECK_ROWS = 576  # of one in the check's own runs, which so search a quarter as much
 _COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
 _SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
 _MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
@@ -1220,7 +1221,7 @@ def _block_cycles(
     """Draw fresh samples, step on their near triplets, and again; yield each cycle's run."""
     draw = _small_samples if plan.strategy == "ranking" else _large_samples
     metric = run.learned().metric if run.cycles else run.weighed
-    size = int(plan.sample_share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R)))
+    size = _CHECK_ROWS if plan.is_check else max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R))
     sum_of_inverses = np.zeros_like(metric.R)
     for cycle in range(1, cycles + 1):
         if run.cycles >= _CYCLES:  # so that more cycles average more samples, but move no farther
@@ -1510,8 +1511,8 @@ _LARGEST_CARD = 0.4  # a group with a greater share of the rows would leave too 
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
 _ONE_FOLD_ROWS = 1024  # above this, one fold has hundreds of queries, and is enough
 _TINY_CLASS = 2  # rows; holding out one of so few would leave no classmate to learn from
-_ERRORS_FOR_LESS = 0.5  # standard errors by which a safer strength must beat the usual one
-_ERRORS_FOR_MORE = 2  # the same for any other, so that the choice seldom hangs on the seed
+_ERRORS_FOR_LESS = 0.5  # standard errors by which a lower strength must beat the usual one
+_ERRORS_FOR_MORE = 2  # the same for a higher one, which may fit wrong labels
 
 
 class _Fold(NamedTuple):
@@ -1641,10 +1642,10 @@ def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool)
     gains = losses[best] - losses
     mean_gain = gains.mean(axis=1)
     standard_error = gains.std(axis=1) / np.sqrt(gains.shape[1])
-    # A lower strength is the safer, unless the usual one clearly beats no learning.
-    is_safer = np.array(strengths) < usual
-    is_safer &= mean_gain[0] > -_ERRORS_FOR_MORE * standard_error[0]
-    errors_needed = np.where(is_safer, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
+    for_less = _ERRORS_FOR_LESS
+    if -mean_gain[0] > _ERRORS_FOR_MORE * standard_error[0]:  # the usual one clearly helps,
+        for_less *= 2  # so leaving it should not hang on the seed
+    errors_needed = np.where(np.array(strengths) < usual, for_less, _ERRORS_FOR_MORE)
     is_clear = mean_gain > errors_needed * standard_error
     if is_clear.any():
         best = int(np.argmax(np.where(is_clear, mean_gain, 0)))
@@ -3499,7 +3500,7 @@ class _Plan:
         self.rng = _check_seed(random_state)
         self.report = _Reporter(verbose, callback)
         self.verbose = verbose  # for the check's own line, also where its cycles are unreported
-        self.sample_share = 1.0  # of a sample's usual size
+        self.is_check = False
 
     def for_check(self) -> _Plan:
         """Return the plan for the check, whose fits are short and unreported, on its own seed."""
@@ -3507,7 +3508,7 @@ class _Plan:
         cycles = min(self.max_iter or _CYCLES, _CYCLES)
         plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
         plan.verbose = self.verbose
-        plan.sample_share = 0.5  # a quarter of the search
+        plan.is_check = True
         return plan
 
 

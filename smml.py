@@ -724,7 +724,7 @@ _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
 _EVENNESS = 0.7  # how far an anchor's unit follows its radius; see `_nearest_pairs`
-_COLUMN_RATE = 0.04  # see `_weigh_columns`; more would raise categories that mean nothing
+_COLUMN_RATE = 0.035  # see `_weigh_columns`; more would raise categories that mean nothing
 _LEAST_PICKING_RANK = 32  # neighbours in fewer directions mislead
 
 

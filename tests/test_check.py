@@ -117,11 +117,11 @@ def losses_that_gain(errors):
     ("errors", "chosen"),
     [
         ([-1, 0.3, 0.2, 0, -1], 1),
-        ([-1, 1.5, 0.2, 0, -1], 0.4),  # little evidence is enough for less,
+        ([-1, 0.7, 0.2, 0, -1], 0.4),  # little evidence is enough for less,
         ([-1, -1, -1, 0, 1.5], 1),  # but not for more,
         ([-1, -1, -1, 0, 2.5], 1.4),
-        ([-5, -1, 1.5, 0, -1], 1),  # nor for less where learning clearly helps
-        ([-5, -1, 2.5, 0, -1], 0.7),
+        ([-5, -1, 0.7, 0, -1], 1),  # nor for less where learning clearly helps
+        ([-5, -1, 1.5, 0, -1], 0.7),
     ],
 )
 def test_the_evidence_that_a_change_of_strength_needs(errors, chosen):

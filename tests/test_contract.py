@@ -269,6 +269,17 @@ def test_a_few_cells_of_a_missing_value_code_do_little_harm(fit, rng):
     assert nn_error(X, y, fit(coded, y)) < 0.7 * nn_error(X, y)
 
 
+@from_labels
+@pytest.mark.parametrize(("d", "share"), [(8, 0.4), (400, 0.9)])
+def test_one_huge_cell_does_little_harm(fit, d, share):
+    """netCDF fills a gap with 9.97e36. In float32 the other rows' distances would all be zero."""
+    X, y = hidden_classes(n=600)
+    X = np.c_[X, np.zeros((600, d - 8))]
+    filled = X.copy()
+    filled[7, 3] = 9.97e36
+    assert nn_error(X, y, fit(filled, y)) < share * nn_error(X, y)
+
+
 @friendly
 def test_codes_do_not_set_the_scale_of_a_mostly_zero_column(fit, rng):
     X, y = rng.normal(size=(1000, 3)), np.arange(1000) % 2

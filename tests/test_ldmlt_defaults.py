@@ -48,6 +48,14 @@ def test_a_smaller_alpha_moves_the_metric_less(learn):
     assert (moves[1:] > 1.5 * moves[:-1]).all()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("strategy", ["nearest", "dynamic", "random"])
+def test_settling_in_the_last_cycle_is_no_cause_for_a_warning(strategy):
+    seen = []
+    ldmlt.fit(*hidden_classes(), strategy=strategy, tol=100, max_iter=2, callback=seen.append)
+    assert len(seen) == 2
+
+
 def test_fit_stops_when_the_total_disorder_settles():
     X, y = hidden_classes()
     seen = []
