@@ -1163,8 +1163,7 @@ _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small t
 _MEMORY = 0.5  # the power of the earlier cycles that a further one keeps, lest it fit noise
 _COLUMN_RATE = 0.16  # times alpha; see `_weigh_columns`
 _SAMPLE_ROWS = 1152  # of a large sample; its search costs their square
-_ROWS_PER_DIRECTION = 4  # that it holds at least, or a step on embeddings is mostly noise
-_CHECK_ROWS = 576  # of one in the check's own runs, which so search a quarter as much
+_ROWS_PER_DIRECTION = 4.5  # that it holds at least, or a step on embeddings is mostly noise
 _COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
 _SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
 _MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
@@ -1221,7 +1220,7 @@ def _block_cycles(
     """Draw fresh samples, step on their near triplets, and again; yield each cycle's run."""
     draw = _small_samples if plan.strategy == "ranking" else _large_samples
     metric = run.learned().metric if run.cycles else run.weighed
-    size = _CHECK_ROWS if plan.is_check else max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R))
+    size = int(plan.sample_share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R)))
     sum_of_inverses = np.zeros_like(metric.R)
     for cycle in range(1, cycles + 1):
         if run.cycles >= _CYCLES:  # so that more cycles average more samples, but move no farther
@@ -3500,7 +3499,7 @@ class _Plan:
         self.rng = _check_seed(random_state)
         self.report = _Reporter(verbose, callback)
         self.verbose = verbose  # for the check's own line, also where its cycles are unreported
-        self.is_check = False
+        self.sample_share = 1.0  # of a sample's usual size
 
     def for_check(self) -> _Plan:
         """Return the plan for the check, whose fits are short and unreported, on its own seed."""
@@ -3508,7 +3507,7 @@ class _Plan:
         cycles = min(self.max_iter or _CYCLES, _CYCLES)
         plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
         plan.verbose = self.verbose
-        plan.is_check = True
+        plan.sample_share = 0.5  # a quarter of the search
         return plan
 
 

@@ -272,3 +272,13 @@ def test_triplets_that_all_start_far_from_met_are_learned(fit, rng):
     q[:, 1] += rng.choice([-1, 1], 500)
     X, triplets = np.r_[anchors, anchors + p, anchors + q], np.arange(1500).reshape(3, -1).T
     assert met(X, triplets, fit(X, triplets)) > 0.95
+
+
+def test_mined_negatives_get_at_most_one_step_and_random_ones_more(rng):
+    X, y = hidden_classes(n=900, d=30)
+    steps = []
+    for triplets in (mined("nearest strangers", X, y, rng), class_triplets(y, 3000, rng)):
+        seen = []
+        ldmlt.fit_triplets(X, triplets, init=np.eye(30), callback=seen.append)
+        steps.append(len(seen))
+    assert steps[0] <= 1 < steps[1]
