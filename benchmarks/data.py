@@ -34,7 +34,7 @@ SHIPPED: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
     "digits": partial(datasets.load_digits, return_X_y=True),
     "diabetes": partial(datasets.load_diabetes, return_X_y=True),
     "made_up": partial(  # large enough for the times to differ
-        datasets.make_classification, 5000, 50, n_informative=10, n_classes=5, random_state=0
+        datasets.make_classification, 4000, 50, n_informative=10, n_classes=5, random_state=0
     ),
 }
 OPENML = {  # several ids are views of the same rows, joined side by side
