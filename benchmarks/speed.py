@@ -106,7 +106,7 @@ def many_judgements() -> None:
     for triplets in (10_000, 1_000_000):
         row = [f"{triplets:,}"]
         for name in ("fit_triplets", "fit_pairs"):
-            row += cost(partial(default_call(name, 10_000, 50, triplets), n_jobs=1), 1)
+            row += cost(default_call(name, 10_000, 50, triplets), 1)
         rows.append(row)
     head = ["Triplets", "fit_triplets, s", "Its extra MiB", "fit_pairs, s", "Its extra MiB"]
     table("Growth in judgements, on 10,000 x 50", head, rows)
