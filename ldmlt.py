@@ -709,7 +709,9 @@ def _is_safe(
         new_trace += new_B
         condition += (B[a, a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
         new_condition += (new_B + _NEGLIGIBLE) * max(new_inverse, peak[a])
-    return new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION)
+    trace_is_safe = new_trace <= max(trace, _MOST_TRACE)
+    condition_is_safe = new_condition <= max(condition, _MOST_CONDITION)
+    return trace_is_safe and condition_is_safe
 
 
 def _one_pass(
@@ -1511,7 +1513,8 @@ _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
 _ONE_FOLD_ROWS = 1024  # above this, one fold has hundreds of queries, and is enough
 _TINY_CLASS = 2  # rows; holding out one of so few would leave no classmate to learn from
 _ERRORS_FOR_LESS = 0.5  # standard errors by which a lower strength must beat the usual one
-_ERRORS_FOR_MORE = 2  # the same for a higher one, which may fit wrong labels
+_ERRORS_FOR_LESS_OF_A_GAIN = 1  # the same where that clearly helps, lest the seed decide
+_ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
 
 class _Fold(NamedTuple):
@@ -1546,7 +1549,8 @@ def _check(
     for fold in folds:
         taught = supervision.without(fold.is_held_out)
         run = _weigh_and_narrow(X, taught, start, plan)
-        *_, (run, _) = _block_cycles(X, taught, run, plan.max_iter or _CYCLES, plan)
+        *_, last_cycle = _block_cycles(X, taught, run, plan.max_iter or _CYCLES, plan)
+        run, _ = last_cycle
         runs.append(run)
         learned = run.learned()
         ballot = _ballot(fold, supervision.groups)
@@ -1624,10 +1628,12 @@ def _missed_precision(metric: _Metric, X: Any, ballot: _Sample, likeness: _Array
     """Return for each query 1 less the average precision of its ranking of the candidates."""
     count = len(ballot.anchors)  # the candidates come after the queries
     distances_from = _distance_matrix(_rescaled(X[ballot.rows], metric.scale), metric.F, metric.U)
-    D = distances_from(slice(count))[0][:, count:]
+    to_all_rows, _ = distances_from(slice(count))
+    D = to_all_rows[:, count:]
     is_own_group = ballot.groups[:count, None] == ballot.groups[count:]
     D[is_own_group] = np.inf
-    hits = np.take_along_axis(likeness[:, count:] * ~is_own_group, np.argsort(D), axis=1)
+    worth = likeness[:, count:] * ~is_own_group
+    hits = np.take_along_axis(worth, np.argsort(D), axis=1)  # the nearest first
     precision = hits.cumsum(axis=1) / np.arange(1, hits.shape[1] + 1)
     return 1 - (hits * precision).sum(axis=1) / (hits.sum(axis=1) + _NEGLIGIBLE)
 
@@ -1641,9 +1647,8 @@ def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool)
     gains = losses[best] - losses
     mean_gain = gains.mean(axis=1)
     standard_error = gains.std(axis=1) / np.sqrt(gains.shape[1])
-    for_less = _ERRORS_FOR_LESS
-    if -mean_gain[0] > _ERRORS_FOR_MORE * standard_error[0]:  # the usual one clearly helps,
-        for_less *= 2  # so leaving it should not hang on the seed
+    usual_clearly_helps = -mean_gain[0] > _ERRORS_FOR_MORE * standard_error[0]
+    for_less = _ERRORS_FOR_LESS_OF_A_GAIN if usual_clearly_helps else _ERRORS_FOR_LESS
     errors_needed = np.where(np.array(strengths) < usual, for_less, _ERRORS_FOR_MORE)
     is_clear = mean_gain > errors_needed * standard_error
     if is_clear.any():
@@ -1867,7 +1872,8 @@ def _start_from_pairs(
     lengths = _squared_norms(rows)
     typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
     rows /= typical
-    strangers = np.sqrt(2) * _less_its_mean(rows[_are_tame(rows)])  # differ as random rows do
+    tame_rows = rows[_are_tame(rows)]
+    strangers = np.sqrt(2) * _less_its_mean(tame_rows)  # have the scatter of random differences
     similar, P = _tame_differences(X, similar, scale * typical, rng)
 
     if weighs_columns and P.any():
@@ -1885,7 +1891,7 @@ def _start_from_pairs(
 
     # A pair follows from the ones before it, in part, unless it brings a new row.
     _, first_entries = np.unique(similar, return_index=True)
-    independent = np.unique(first_entries // 2)
+    independent = np.unique(first_entries // 2)  # a pair is two entries
     power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
     return scale, U, _power(_contrast(P, independent, strangers), power)
 
@@ -1934,7 +1940,8 @@ def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
     variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
     spread, directions = _scatter(strangers @ whitening)
-    L = whitening @ directions * np.sqrt(1 - 1 / spread.clip(1))
+    positive_part = 1 - 1 / spread.clip(1)  # of Sp^-1 - S^-1, along those directions
+    L = whitening @ directions * np.sqrt(positive_part)
     return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
 
 
@@ -2054,7 +2061,7 @@ def _given_block(metric: _Metric, X: _Array, triplets: _Array) -> _Block:
     rows, places = np.unique(triplets, return_inverse=True)
     places = places.reshape(-1, 3)  # of each triplet's three in `rows`
     anchors = places[:, 0].copy()
-    near = places.T[1:, None].copy()
+    near = places[:, 1:].T.reshape(2, 1, -1).copy()  # (kind, k, anchor), with k = 1
     rescaled = _rescaled(X[rows], metric.scale)
     Z = _coordinates(rescaled, metric.U)
     outside = np.zeros(near.shape)
@@ -2073,7 +2080,8 @@ def _held_out_steps(
     start has seen the judges, which favours few steps.
     """
     choices = _MINED_STEPS if is_mined else _GIVEN_STEPS
-    is_held_out = (plan.rng.random(len(X)) < 1 / _FOLDS)[triplets]
+    row_is_held_out = plan.rng.random(len(X)) < 1 / _FOLDS
+    is_held_out = row_is_held_out[triplets]
     taught = triplets[~is_held_out[:, 0] & ~is_held_out[:, 1]]
     own = _at_most(triplets[is_held_out[:, 0]], _ENOUGH_ROWS, plan.rng)
     if min(len(taught), len(own)) < _LEAST_QUERIES:
@@ -2090,7 +2098,8 @@ def _held_out_steps(
     best = np.argmax(np.mean(met, axis=1))
     shortfall = met[best] - np.array(met, float)
     standard_error = shortfall.std(axis=1) / np.sqrt(len(judges))
-    return choices[np.argmax(shortfall.mean(axis=1) <= _ERRORS_FOR_STEPS * standard_error)]
+    is_about_best = shortfall.mean(axis=1) <= _ERRORS_FOR_STEPS * standard_error
+    return choices[np.argmax(is_about_best)]  # the first such
 
 
 # ---- Streams
@@ -2830,7 +2839,7 @@ def _keep_least(
             is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
             is_copy = D[place, a] <= floor[a]
             copies[a] += is_wanted & is_copy
-            key = np.int32(D[place, a] & distance_bits | place)
+            key = np.int32((D[place, a] & distance_bits) | place)
             key = key if is_wanted & (not is_copy) else _NO_KEY
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]

@@ -1242,7 +1242,7 @@ def _parted(labels: _Array, X: _Array) -> _Array:
 
 # ---- The leading directions of any rows
 
-_SPARE_DIRECTIONS = 10  # that it carries, so that a slow starter can join the leaders
+_SPARE_DIRECTIONS = 10  # carried by the SVD, so that a slow starter can join the leaders
 _LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
 
@@ -1306,7 +1306,8 @@ def _start_from_pairs(
     lengths = _squared_norms(rows)
     typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
     rows /= typical
-    strangers = np.sqrt(2) * _less_its_mean(rows[_are_tame(rows)])  # differ as random rows do
+    tame_rows = rows[_are_tame(rows)]
+    strangers = np.sqrt(2) * _less_its_mean(tame_rows)  # have the scatter of random differences
     similar, P = _tame_differences(X, similar, scale * typical, rng)
 
     if weighs_columns and P.any():
@@ -1324,7 +1325,7 @@ def _start_from_pairs(
 
     # A pair follows from the ones before it, in part, unless it brings a new row.
     _, first_entries = np.unique(similar, return_index=True)
-    independent = np.unique(first_entries // 2)
+    independent = np.unique(first_entries // 2)  # a pair is two entries
     power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
     return scale, U, _power(_contrast(P, independent, strangers), power)
 
@@ -1373,7 +1374,8 @@ def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
     variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
     spread, directions = _scatter(strangers @ whitening)
-    L = whitening @ directions * np.sqrt(1 - 1 / spread.clip(1))
+    positive_part = 1 - 1 / spread.clip(1)  # of Sp^-1 - S^-1, along those directions
+    L = whitening @ directions * np.sqrt(positive_part)
     return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
 
 
@@ -1464,23 +1466,29 @@ def _fit_given(
     """Take as M0 what the pairs say in closed form, and solve from there."""
     d = X.shape[1]
     frame = _usual_frame(X, init, standardize, plan.rng)
-    kinds = pairs[similar], pairs[~similar]
-    in_similar, in_dissimilar = _trust_in_pairs(X, *kinds, frame.scale, frame.basis, plan.rng)
+    similar_pairs = pairs[similar]
+    dissimilar_pairs = pairs[~similar]
+    in_similar, in_dissimilar = _trust_in_pairs(
+        X, similar_pairs, dissimilar_pairs, frame.scale, frame.basis, plan.rng
+    )
     strength = in_similar * min(gamma or 1, 1)  # as a caller's gamma vanishes, so must learning
     if gamma is None:
         # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
-        squared_pairs = 4 * (len(kinds[0]) + 1) * (len(kinds[1]) + 1)
+        # With as many of each kind, this is about the square of their number.
+        squared_pairs = 4 * (len(similar_pairs) + 1) * (len(dissimilar_pairs) + 1)
         most_gamma = _MOST_GIVEN_GAMMA if in_dissimilar == 1 else _MINED_GAMMA
-        gamma = in_similar * min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma) + _NEGLIGIBLE
+        gamma = min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
+        gamma = in_similar * gamma + _NEGLIGIBLE
 
     if init is None:
         most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets count all of z
         directions = _direction_count(X, most)
         scale, span, F = _start_from_pairs(
-            X, *kinds, frame.scale, standardize, directions, plan.rng
+            X, similar_pairs, dissimilar_pairs, frame.scale, standardize, directions, plan.rng
         )
         scale = frame.scale * (scale / frame.scale) ** strength
-        frame = _narrowed_frame(scale, span, _power(F, strength / 2), plan.rank is None)
+        root = _power(F, strength / 2)
+        frame = _narrowed_frame(scale, span, root, has_outside=plan.rank is None)
 
     lengths = np.concatenate([_squared_norms(Z) for _, Z in _framed_differences(X, pairs, frame)])
     dtype = np.float32 if b is None else float  # a caller's targets may lie any distance away
@@ -2050,7 +2058,7 @@ def _keep_least(
             is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
             is_copy = D[place, a] <= floor[a]
             copies[a] += is_wanted & is_copy
-            key = np.int32(D[place, a] & distance_bits | place)
+            key = np.int32((D[place, a] & distance_bits) | place)
             key = key if is_wanted & (not is_copy) else _NO_KEY
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]
