@@ -871,6 +871,7 @@ def _leading_directions(sketch: _Array, rank: int) -> _Array:
 
 _SIMILAR_CHOICES = 5  # the paper leaves open among how many rows a triplet's are drawn
 _DISSIMILAR_CHOICES = 4  # fewer, so that they stay at the boundary
+_STRIDE_OFFSETS = (0.01, 0.99)  # clear of 0 and 1, so that rounding draws no anchor past the ends
 _NO_ROW = -1  # fills a row's choices if it has fewer
 _TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
 _LEAST_PIECE = 32  # rows of D; a product of fewer is slow
@@ -909,7 +910,9 @@ def _algorithm_3(
         D = _distance_matrix(X, M, U)
         Theta = _disorder(D, y, n_jobs)
         taus.append(Theta.sum())
-        if (watch and watch(cycle, M, updates)) or _has_converged(taus, tol):
+        if watch and watch(cycle, M, updates):
+            return M
+        if _has_converged(taus, tol):
             return M
     _warn_of_no_settling(max_iter, tol)
     return M
@@ -952,7 +955,8 @@ def _distances_from(E: _Array, piece: Any) -> tuple[_Array, _Array]:
 def _compressed_distances_from(E: _Array, X: Any, Z: _Array, piece: Any) -> tuple[_Array, _Array]:
     """Add to the distances inside U, which are those of E, the Euclidean ones outside it."""
     inside, noise = _distances_from(E, piece)
-    return inside + _outside(X[piece], X, Z[piece], Z), noise + _outside_noise(X[piece], Z)
+    distances = inside + _outside(X[piece], X, Z[piece], Z)
+    return distances, noise + _outside_noise(X[piece], Z)
 
 
 def _outside(X: Any, Y: Any, X_inside: _Array, Y_inside: _Array) -> _Array:
@@ -984,7 +988,8 @@ def _for_each_row(function: Callable[..., Any], D: _Distances, y: _Array, n_jobs
     classes = [slice(low, high) for low, high in _bounds(y, y).tolist()]
 
     def for_piece(piece: slice) -> list[Any]:
-        return list(map(function, rows[piece], *D(piece), classes[piece]))
+        distances, noise = D(piece)
+        return list(map(function, rows[piece], distances, noise, classes[piece]))
 
     pieces = _pieces(len(y), max(_PIECE_ENTRIES // len(y), _LEAST_PIECE))
     return np.concatenate(_map(for_piece, pieces, n_jobs))
@@ -1082,11 +1087,15 @@ def _draw_triplets(
     if not is_usable.any():
         return np.empty((0, 3), np.int64)
     shares = shares * is_usable
-    edges = np.cumsum(shares if shares.any() else is_usable, dtype=float)
+    if not shares.any():  # with no disorder, all anchors count alike
+        shares = is_usable
+    edges = np.cumsum(shares, dtype=float)
 
     # Equal strides through the shares give each anchor its due, to within one.
-    strides = (rng.permutation(N) + rng.uniform(0.01, 0.99)) * (edges[-1] / N)
-    i = np.searchsorted(edges, strides)
+    stride = edges[-1] / N
+    order = rng.permutation(N)
+    offset = rng.uniform(*_STRIDE_OFFSETS)
+    i = np.searchsorted(edges, (order + offset) * stride)
     chances = rng.random((N, 2))
     j = similar[i, (chances[:, 0] * similar_counts[i]).astype(np.int64)]
     k = dissimilar[i, (chances[:, 1] * dissimilar_counts[i]).astype(np.int64)]
@@ -1141,7 +1150,9 @@ def _without_feedback(
         updates = _one_pass(M, Z, triplets, np.full(N, rho), alpha)
         if tol is not None:
             taus.append(_disorder(_distance_matrix(X, M, U), y, n_jobs).sum())
-        if (watch and watch(cycle, M, updates)) or _has_converged(taus, tol):
+        if watch and watch(cycle, M, updates):
+            return M
+        if _has_converged(taus, tol):
             return M
     _warn_of_no_settling(max_iter, tol)
     return M

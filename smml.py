@@ -397,7 +397,8 @@ def solve(
     s = np.where(is_similar, 1.0, -1.0)
     problem = _Problem(differences, s, b, _check_number(gamma, "gamma", 0), method, tol)
     U, w = _start(problem, p, plan.rng)
-    return _largest_first(*_minimize(problem, U, w, plan, _Rounds(plan, _largest_first)))
+    U, w = _minimize(problem, U, w, plan, _Rounds(plan, _largest_first))
+    return _largest_first(U, w)
 
 
 # ======== 2. The paper =====================================================================
@@ -762,7 +763,9 @@ def _fit_nearest(
         factor = U * np.sqrt(w) if w.any() else None
         picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, factor, plan.n_jobs))
         problem = _per_pair(*_joined(picks), gamma * d, plan)
-    return watch.result(*_minimize(problem, *_cut(U, w, E, p), plan, watch))
+    U, w = _cut(U, w, E, p)
+    U, w = _minimize(problem, U, w, plan, watch)
+    return watch.result(U, w)
 
 
 def _weighed_frame(
@@ -801,10 +804,11 @@ def _nearest_pairs(
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
     framed = frame.coordinates(_centred(X[sample.rows]))
-    framed = _centred(framed)
+    framed = _centred(framed)  # turning the axes moves the medians
     framed /= _largest_size(framed)
     E = framed if factor is None else framed @ factor
-    neighbours = _search(E, sample, n_jobs)[1].with_both_kinds()
+    _, neighbours = _search(E, sample, n_jobs)
+    neighbours = neighbours.with_both_kinds()
     anchors = neighbours.anchors
     near = neighbours.near
     P, Q = np.where(neighbours.found, neighbours.distances, 0)
@@ -972,7 +976,9 @@ def _batch(
             smoothed = smoothed._replace(smoothing=_NARROWING * smoothed.smoothing)
             state = _w_step(smoothed, state.U, state.w)
             history = [state.objective]
-        state, tau = _u_step(smoothed, _align(smoothed, state), min(_TAU_GROWTH * tau, 1))
+        state = _align(smoothed, state)
+        tau = min(_TAU_GROWTH * tau, 1)
+        state, tau = _u_step(smoothed, state, tau)
         history.append(state.objective)
 
         objective = problem.objective(state.distances, state.w)
@@ -1507,7 +1513,8 @@ def _fit_given(
         Z[piece] = differences / np.sqrt(units[piece, None])
     problem = _per_pair(Z, np.where(similar, 1.0, -1.0), b / units, gamma * d, plan)
     U, w = _start(problem, _lowered_rank(plan, Z), plan.rng)
-    return frame.metric(*_minimize(problem, U, w, plan, _Rounds(plan, frame.metric)))
+    U, w = _minimize(problem, U, w, plan, _Rounds(plan, frame.metric))
+    return frame.metric(U, w)
 
 
 def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tuple[slice, _Array]]:
@@ -1675,7 +1682,8 @@ def _fit_random(
 
     p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
     U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
-    return frame.metric(*_minimize(problem, U, np.ones(p), plan, _Rounds(plan, frame.metric)))
+    U, w = _minimize(problem, U, np.ones(p), plan, _Rounds(plan, frame.metric))
+    return frame.metric(U, w)
 
 
 def _minimize(
