@@ -804,7 +804,6 @@ def _nearest_pairs(
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
     framed = frame.coordinates(_centred(X[sample.rows]))
-    framed = _centred(framed)  # turning the axes moves the medians
     framed /= _largest_size(framed)
     E = framed if factor is None else framed @ factor
     _, neighbours = _search(E, sample, n_jobs)
