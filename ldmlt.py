@@ -23,30 +23,32 @@ p = x_i - x_j and q = x_i - x_k, its loss is max(0, rho + p'Mp - q'Mq).
     (4)  div(M, M_t) = phi(M) - phi(M_t) - tr(grad phi(M_t)' (M - M_t))
     (5)  div(M, M_t) = tr(M M_t^-1) - log det(M M_t^-1) - d     (4) with phi = -log det
     (6)  M_new^-1 = M_t^-1 + eta (pp' - qq')           solves (3) for a violated triplet
-    (7)  gamma = M - eta Mpp'M / (1 + eta p'Mp)        the same with no inverse: `_algorithm_1`
+    (7)  gamma = M - eta Mpp'M / (1 + eta p'Mp)        the same with no inverse: `_equation_7`
          M_new = gamma + eta gamma qq'gamma / (1 - eta q'gamma q)
     (8)  M = I + U (F - I) U'                          `CompressedMetric`
-    (9)  equation (7) for F                            `update_compressed`
+    (9)  equation (7) for F                            `_algorithm_2`
 
-The file has four parts. The default `fit` is `_fit_by_blocks`, at the top of part 3.
+The file has four parts. ``fit(X, y, **PAPER)`` runs part 2. The default `fit` does not: it is
+`_fit_by_blocks`, at the top of part 3.
 
     1. The public functions.
-    2. The paper: Algorithms 1, 2 and 3, on plain arrays. It can be read, or copied, alone.
+    2. The paper: Algorithms 1, 2 and 3, on plain arrays. It needs only what stands above part 1.
     3. Beyond the paper: the block step, which starts from (6) and takes many triplets at
        once; the check on held-out rows; other kinds of labels; given triplets; streams.
-    4. Plumbing: coordinates, neighbours, sampling and input checks.
+    4. Plumbing: scales, samples, neighbours and input checks.
 
 Symbols
     X      (n, d) one sample a row      M      (d, d) the metric, L'L in `components`
     rho    the margin                   alpha  the learning rate, in (0, 1)
     eta    the size of one step         B      (I - M)^-1 M, which sets eta
-    U      (d, l) orthonormal basis     Z      X rescaled, and times U if there is one
-    F      the metric on Z              R, E   F = R R', and E = Z R is Euclidean
+    U      (d, l) orthonormal basis     Z      X rescaled
+    Y      Z where the start is I       F      the metric on Y, or along U
+    R      a root: a metric is R R'     E      rows in which the metric so far is Euclidean
     D      squared distances            P, Q   those to similar and to dissimilar rows
     Theta  (n,) each row's disorder     tau    its sum
     N      triplets in a cycle          y      class labels, in place of the paper's matrix S
 
-    `rows` are row numbers of X, and `scale` is what its columns are divided by. A `block`
+    `rows` are row numbers, and `scale` is what the columns of X are divided by. A `block`
     is many triplets, and a `piece` is a slice that bounds the time or memory of one call.
 
 Departures from the paper
@@ -56,29 +58,31 @@ Departures from the paper
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
-    5. Algorithm 3 makes `max_iter` cycles. It asks whether tau converges only if given a `tol`.
+    5. Algorithm 3 makes `max_iter` cycles. `_run` asks whether tau converges, if given a `tol`.
     6. The strategies "nearest", the default, and "ranking" are part 3, not the paper.
 """
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
-from functools import cached_property, partial
-from itertools import chain, combinations
+from functools import partial
+from itertools import combinations, islice
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 __version__ = "0.5.0"
 __all__ = [
@@ -100,9 +104,10 @@ __all__ = [
 ]
 
 _Array = NDArray[Any]
-_Seed = int | np.random.Generator | None
+_Rng = np.random.Generator
+_Seed = int | _Rng | None
 _Callback = Callable[["_Progress"], object] | None
-_Distances = Callable[[Any], tuple[_Array, _Array]]  # gives some rows' distances, and their noise
+_Cycles = Iterator[tuple[_Array, int]]  # after each cycle: the metric, and its number of updates
 
 #: ``fit(X, y, **PAPER)`` is the setting of section IV-A, except that it starts from z-scores
 #: (``standardize=False`` undoes that), takes rho's percentiles from at most 1,000 rows, and
@@ -153,10 +158,8 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     is_registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
     if is_registered and os.path.isfile(function.__code__.co_filename):
         function.__qualname__ = f"{__name__}.{function.__qualname__}"
-        try:
+        with suppress(RuntimeError):  # nowhere to write
             return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write
-            pass
     return numba.njit(**options)(function)
 
 
@@ -195,10 +198,10 @@ def fit(
         each other's neighbours, so the metric serves new groups.
     strength : float, optional
         The power to which the learned metric is raised, relative to its start: 0 is no
-        learning, and 1 the metric as learned. With "nearest" and "ranking" it is by default 1
-        unless held-out rows speak against that. An `init` comes back unchanged unless they
-        gain. A UserWarning says if they chose 0. If too few rows can be held out it is 0.4, or
-        less with an `init`. With the other strategies the default is 1.
+        learning, and 1 the metric as learned. By default "nearest" and "ranking" keep the
+        columns' weights, and let held-out rows choose the power of the rest; a UserWarning says
+        if that is 0. An `init` then comes back unchanged unless those rows gain. With the other
+        strategies the default is 1.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
@@ -210,7 +213,7 @@ def fit(
         otherwise 2 / (5 n).
     max_iter : int, optional
         The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 4,
-        or 3 on large data, where the fit goes on from the one that held-out rows have judged.
+        or 2 where the fit goes on from the ones that held-out rows have judged.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
@@ -237,14 +240,15 @@ def fit(
         most 384 leading directions, and outside them only weigh the columns. With an `init`
         they learn in all directions.
     """
+    if sparse.issparse(X):
+        raise TypeError("X is sparse: pass X.toarray(), or keep it sparse with fit_compressed")
     data = _check_table(X)
-    plan = _Plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    supervision = _check_supervision(y, groups, len(data), strategy)
-    _check_optional(strength, "strength")
-    start = _dense_start(data, init, standardize, plan)
-    if strategy in _BLOCK_STRATEGIES:
-        return _fit_by_blocks(data, supervision, start, strength, plan)
-    return _fit_by_algorithm_3(data, supervision, start, strength, plan)
+    options = _check_options(
+        strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    labels = _check_y(y, groups, len(data), strategy)
+    start = _dense_start(data, init, standardize, options)
+    return _fit(data, labels, start, options)
 
 
 def fit_regression(
@@ -269,17 +273,13 @@ def fit_regression(
     Only the order of y counts, so skew and outliers do no harm, and equal values are
     never parted. The keywords are those of `fit`.
     """
-    _refuse_sparse(X)
     data = _check_table(X)
-    target = _check_target(y, len(data))
-    levels = _levels(target)
-    plan = _Plan("nearest", alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    supervision = _Target(levels, _check_groups(groups, len(data), plan.strategy, True))
-    thirds = np.digitize(levels, [1 / 3, 2 / 3])
-    _check_spread(thirds, supervision.groups)
-    _check_optional(strength, "strength")
-    start = _dense_start(data, init, standardize, plan)
-    return _fit_by_blocks(data, supervision, start, strength, plan)
+    options = _check_options(
+        "nearest", strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    labels = _check_target(y, groups, len(data))
+    start = _dense_start(data, init, standardize, options)
+    return _fit(data, labels, start, options)
 
 
 def fit_triplets(
@@ -298,25 +298,21 @@ def fit_triplets(
     """Learn a metric from judgements of the kind "a is more like b than like c".
 
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
-    dissimilar row. The fit starts from a closed form, and takes `max_iter` block steps on all
-    the triplets. By default held-out triplets choose that number, which may be 0 for mined ones.
-    To go on as triplets arrive, pass the last result as `init`, which replaces the closed form;
-    a few triplets then get a smaller `alpha`.
+    dissimilar row. Repeats count once. The fit starts from a closed form, which `init` replaces,
+    and takes `max_iter` block steps on all the triplets. By default held-out triplets choose that
+    number; triplets that look mined for being hard get one step.
 
-    `strength` is by default 1. It falls, as far as 0, if the similar rows lie farther from their
-    anchors than random rows do, since such triplets would do harm. The rest is as in `fit`.
+    If even the learned metric leaves the similar rows no nearer than random ones, the start is
+    returned with a UserWarning, unless you pass a `strength`. The rest is as in `fit`.
     """
-    _refuse_sparse(X)
     data = _check_table(X)
     given = _check_indices(triplets, "triplets", 3, len(data))
-    if not len(given):
-        raise ValueError("triplets has no rows: there is nothing to learn from")
-    if alpha is None and init is not None:  # lest a few new triplets undo what it has learned
-        alpha = _ALPHA * min(len(given) / _RESUMED_WEIGHT, 1)
-    plan = _Plan("nearest", alpha, max_iter, None, 1, random_state, verbose, callback)
-    _check_optional(strength, "strength")
-    start = _dense_start(data, init, standardize, plan)
-    return _fit_given(data, given, start, strength, plan)
+    _require(len(given), "triplets", "some judgements to learn from", "no rows")
+    options = _check_options(
+        "nearest", strength, alpha, max_iter, None, 1, random_state, verbose, callback
+    )
+    start = _dense_start(data, init, standardize, options)
+    return _fit_given(data, given, start, options)
 
 
 def fit_compressed(
@@ -347,25 +343,22 @@ def fit_compressed(
     of X, replaces `rank` and `standardize`. So does `init`, an earlier result to go on from.
 
     A sparse X stays sparse. By default it is not rescaled, which would inflate rare words.
-    The columns are not weighed, and held-out rows choose no `strength` above 1. The rest is
-    as in `fit`.
+    The columns are not weighed. The rest is as in `fit`.
     """
     data = _check_wide_rows(X)
-    rank = _check_count(rank, "rank")
-    plan = _Plan(strategy, alpha, max_iter, tol, n_jobs, random_state, verbose, callback)
-    supervision = _check_supervision(y, groups, data.shape[0], strategy)
-    _check_optional(strength, "strength")
+    n, d = data.shape
+    options = _check_options(
+        strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    labels = _check_y(y, groups, n, strategy)
+    if standardize is None:
+        standardize = not sparse.issparse(data)
     if basis is None and init is None:
-        if standardize is None:
-            standardize = not sparse.issparse(data)
-        start = _Start(
-            _scale(data, standardize, plan), rank=rank, is_compressed=True, most_strength=1
-        )
+        scale = _scale(data, options) if standardize else np.ones(d)
+        start = _Start(scale, rank=_check_count(rank, "rank"), is_compressed=True)
     else:
-        start = _compressed_start(data.shape[1], basis, init)
-    if strategy in _BLOCK_STRATEGIES:
-        return _fit_by_blocks(data, supervision, start, strength, plan)
-    return _fit_by_algorithm_3(data, supervision, start, strength, plan)
+        start = _compressed_start(d, basis, init)
+    return _fit(data, labels, start, options)
 
 
 def fit_stream(
@@ -383,28 +376,29 @@ def fit_stream(
 ) -> Any:
     """Learn a metric in one pass over ``(X, y)`` chunks, in bounded memory.
 
-    Each chunk makes a cycle on its own rows and a reservoir of earlier ones, so a chunk
-    may hold a single class. Very small chunks share a cycle, and very large ones get several.
+    The chunks fill a pool of rows that the classes share evenly, and `fit` learns from that. So
+    their order and size do not matter, and a chunk may hold a single class.
 
     Returns M, or a `CompressedMetric` if there is a `basis` (see `fit_compressed`) or
     `init` is one; the chunks may then be sparse.
 
-    If the reservoir still holds every row at the end, and there is no `init`, `strength` is
-    then chosen as in `fit`, up to 1; a callback sees the metric before that. Otherwise it is 1
-    by default. The columns are not weighed. The rest is as in `fit`.
+    As rows arrive, `callback` and `verbose` are shown a fit to the pool so far. That costs a fit
+    each time, so small chunks share one. The rest is as in `fit`.
     """
-    plan = _Plan("nearest", alpha, None, None, n_jobs, random_state, verbose, callback)
-    _check_optional(strength, "strength")
+    options = _check_options(
+        "nearest", strength, alpha, None, None, n_jobs, random_state, verbose, callback
+    )
     is_compressed = basis is not None or isinstance(init, CompressedMetric)
-    rescale = not is_compressed and (standardize or init is not None)
-    tables = _stream_tables(_check_chunks(chunks, allow_sparse=is_compressed), rescale, plan.rng)
-    first = next(tables)
-    if is_compressed:
-        start = _compressed_start(first.X.shape[1], basis, init)
-    else:
-        start = _dense_start(first.X, init, standardize, plan)
-        start = start._replace(rank=None, weighs_columns=False)
-    return _fit_stream(chain([first], tables), start, init, strength, plan)
+
+    def fit_pool(X: Any, classes: _Array, extremes: _Array, options: _Options) -> Any:
+        if is_compressed:
+            start = _compressed_start(X.shape[1], basis, init)
+        else:
+            start = _dense_start(X, init, standardize, options, extremes)
+        return _fit(X, _Labels(classes, _cut_classes, np.arange(len(classes))), start, options)
+
+    check = _check_wide_rows if is_compressed else _check_table
+    return _fit_stream(_check_chunks(chunks, check, is_labelled=True), fit_pool, options)
 
 
 def components(
@@ -418,13 +412,12 @@ def components(
     """
     data = None if X is None else _floats(_check_rows(X))
     C, norms = _check_metric(M, "M", None if data is None else data.shape[1])
-    _check_names(M=_names(M), X=_names(X))
+    _check_names(M=M, X=X)
     L = _components(C, norms, data)
     if n_components is None:
         return L
     k = _check_count(n_components, "n_components", len(C))
-    zero_rows = np.zeros((max(k - len(L), 0), len(C)))
-    return np.vstack([L[:k], zero_rows])
+    return np.pad(L, ((0, k), (0, 0)))[:k]
 
 
 def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False) -> _Array:
@@ -434,22 +427,18 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
     and gives d columns. With ``reduced=True`` it gives only the l learned ones, which
     leave out the distance outside U; X may then be sparse.
     """
-    if not isinstance(M, CompressedMetric):
-        if reduced:
-            raise ValueError("reduced=True needs a CompressedMetric; cut a matrix with components")
-        data = _floats(_check_rows(X))
-        C, norms = _check_metric(M, "M", data.shape[1])
-        _check_names(M=_names(M), X=_names(X))
-        return data @ _components(C, norms).T
-
     data = _check_wide_rows(X) if reduced else _check_rows(X)
     data = data.astype(float, copy=False)
+    if not isinstance(M, CompressedMetric):
+        _require(not reduced, "reduced", "False, unless M is a CompressedMetric", reduced)
+        C, norms = _check_metric(M, "M", data.shape[1])
+        _check_names(M=M, X=X)
+        return data @ _components(C, norms).T
+
     U, F, scale = _check_compressed(M, data.shape[1])
-    Z = data @ (U / scale[:, None])  # (n, l)
-    E = Z @ _power(F, 0.5)
-    if reduced:
-        return E
-    return data / scale + (E - Z) @ U.T
+    Y = data @ (U / scale[:, None])  # (n, l)
+    E = Y @ _power(F, 0.5)
+    return E if reduced else data / scale + (E - Y) @ U.T
 
 
 def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
@@ -464,7 +453,7 @@ def distances(X: Any, Y: Any, M: ArrayLike | CompressedMetric) -> _Array:
     n, d = queries.shape
     if candidates.shape[1] != d:
         raise ValueError(f"Y has {candidates.shape[1]} columns, but X has {d}")
-    _check_names(M=_names(M), X=_names(X), Y=_names(Y))
+    _check_names(M=M, X=X, Y=Y)
 
     both = _stack([queries, candidates]).astype(float, copy=False)
     D = _accurate_distances(both, n, _terms(M, d))
@@ -487,9 +476,9 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
     """
     data = _floats(_check_table(X))
     given = _check_indices(triplets, "triplets", 3, len(data))
-    margins = np.full(len(given), _check_number(rho, "rho"))
     start = _check_between(M, "M", data.shape[1])
-    return _pass_with_b(start, data, given, margins, _check_number(alpha, "alpha", 0, 1))
+    rho = _check_number(rho, "rho")
+    return _one_pass(start, data, given, rho, _check_number(alpha, "alpha", 0, 1))[0]
 
 
 def update_compressed(
@@ -503,8 +492,8 @@ def update_compressed(
     basis = _check_basis(U, "U", data.shape[1])
     given = _check_indices(triplets, "triplets", 3, data.shape[0])
     start = _check_between(F, "F", basis.shape[1])
-    margin = _check_number(rho, "rho")
-    return _algorithm_2(start, basis, data, given, margin, _check_number(alpha, "alpha", 0, 1))
+    rho_bar = _rho_bar(basis, data, given, _check_number(rho, "rho"))
+    return _algorithm_2(start, basis, data, given, rho_bar, _check_number(alpha, "alpha", 0, 1))[0]
 
 
 def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
@@ -513,9 +502,8 @@ def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     The chunks may be dense or sparse, and as small as one row. They are not centred.
     Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
     """
-    _check_count(rank, "rank")
-    batches = _batches(_check_chunks(chunks, allow_sparse=True, labelled=False))
-    return _incremental_svd((X for X, _ in batches), rank)
+    batches = _batches(_check_chunks(chunks, _check_wide_rows, is_labelled=False), _SVD_BATCH)
+    return _incremental_svd((X for X, _ in batches), _check_count(rank, "rank"))
 
 
 def disorder(
@@ -528,9 +516,8 @@ def disorder(
     Returns (n,) int64. The time is quadratic in n, and shared among every core unless
     `n_jobs` says otherwise; the memory is linear.
     """
-    order, labels, E = _sorted_rows(X, y, M)
-    threads = _check_jobs(-1 if n_jobs is None else n_jobs)
-    Theta = _disorder(partial(_distances_from, E), labels, threads)
+    order, classes, D = _sorted_distances(X, y, M)
+    Theta = _disorder(D, classes, _check_jobs(-1 if n_jobs is None else n_jobs))
     return Theta[np.argsort(order)]
 
 
@@ -553,78 +540,71 @@ def select_triplets(
     """
     _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
     rng = _check_seed(random_state)
-    order, labels, E = _sorted_rows(X, y, M)
     threads = _check_jobs(-1 if n_jobs is None else n_jobs)
-    N = _TRIPLETS_PER_ROW * len(E) if n_triplets is None else n_triplets
+    order, classes, D = _sorted_distances(X, y, M)
+    N = _TRIPLETS_PER_ROW * len(order) if n_triplets is None else n_triplets
     _check_count(N, "n_triplets")
-
-    D = partial(_distances_from, E)
-    if strategy == "dynamic":
-        triplets = _boundary_triplets(D, labels, _disorder(D, labels, threads), N, rng, threads)
-    elif strategy == "nearest":
-        similar, dissimilar = _choices(D, labels, _nearest_classmates, threads)
-        triplets = _draw_triplets(np.ones(len(E)), similar, dissimilar, N, rng)
-    else:
-        triplets = _random_triplets(labels, N, rng)
-    return order[triplets]
+    if strategy == "random":
+        return order[_random_triplets(classes, N, rng)]
+    pick = _boundary_triplets if strategy == "dynamic" else _nearest_triplets
+    return order[pick(D, classes, N, rng, threads)]
 
 
 # ======== 2. The paper =====================================================================
-
-# This part takes arrays and numbers. Of the rest of the file it needs only `_jit` and the small
-# helpers at the top of part 4.
 
 # ---- Algorithm 1 (sections III-B and III-C)
 
 _MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
 _MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it; five of sixteen digits are then left
 _CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
-_PIECE_WORK = 2**22  # entries of M that a kernel may visit before Ctrl-C must be heard
 
 
 @_jit
 def _algorithm_1(
-    M: _Array,
-    B: _Array,
-    b_is_m: bool,
-    X: _Array,
-    triplets: _Array,
-    rho: _Array,
-    alpha: float,
-    guard: _Array,
+    M: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float, carried: tuple[_Array, ...]
 ) -> int:
-    """Algorithm 1, in place, with ``B = (I - M)^-1 M``. Returns how many triplets were applied.
+    """Algorithm 1, in place. Returns the number of updates.
 
-    Each triplet has its own margin rho, as Algorithm 2 needs. `guard` serves departure 3.
+    Each triplet has its own margin rho, as Algorithm 2 needs. Only `_update` reads `carried`.
     """
-    applied = 0
+    updates = 0
     for t in range(len(triplets)):
         i, j, k = triplets[t]
-        p = _difference(X[i], X[j])
-        q = _difference(X[i], X[k])
+        p = X[i] - X[j]
+        q = X[i] - X[k]
         Mp, Mq = _multiply(M, p, q)
         if _dot(q, Mq) - _dot(p, Mp) < rho[t]:
-            Bp, Bq = (Mp, Mq) if b_is_m else _multiply(B, p, q)  # see departure 1
-            eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
-            if _step_b_if_safe(B, b_is_m, eta, p, q, Bp, Bq, guard):
-                u, v = _equation_7(eta, p, q, Mp, Mq)
-                _take_step(M, u, v)
-                applied += 1
-    return applied
+            updates += _update(M, p, q, Mp, Mq, alpha, carried)
+    return updates
+
+
+@_jit
+def _update(
+    M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array, alpha: float, carried: Any
+) -> bool:
+    """Choose eta and apply equation (7), if that is safe; tell whether it was.
+
+    Eta needs ``B = (I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves B just as it does
+    M, and so does equation (7). In Algorithm 3, B is M itself (departure 1).
+    """
+    B, inverse, peak = carried
+    Bp, Bq = (Mp, Mq) if B is M else _multiply(B, p, q)
+    eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
+    u, v = _equation_7(eta, p, q, Bp, Bq)
+    if not _is_safe(B, u, v, eta, p, q, inverse, peak):
+        return False
+    _take_step(B, u, v)
+    if B is not M:
+        _take_step(M, *_equation_7(eta, p, q, Mp, Mq))
+    return True
 
 
 @_jit
 def _equation_7(eta: float, p: _Array, q: _Array, Mp: _Array, Mq: _Array) -> tuple[_Array, _Array]:
     """Return u and v, such that ``gamma = M - uu'`` and ``M_new = gamma + vv'``."""
-    shrink = np.sqrt(eta / (1 + eta * _dot(p, Mp)))
-    uq = shrink * _dot(Mp, q)
-    q_gamma_q = _dot(q, Mq) - uq * uq
-    grow = np.sqrt(eta / (1 - eta * q_gamma_q))  # real, by Lemma 2
-    u = np.empty(len(p))
-    v = np.empty(len(p))
-    for a in range(len(p)):
-        u[a] = shrink * Mp[a]
-        v[a] = grow * (Mq[a] - uq * u[a])  # a multiple of gamma q
+    u = Mp * np.sqrt(eta / (1 + eta * _dot(p, Mp)))
+    gamma_q = Mq - u * _dot(u, q)
+    v = gamma_q * np.sqrt(eta / (1 - eta * _dot(q, gamma_q)))  # real, by Lemma 2
     return u, v
 
 
@@ -636,14 +616,6 @@ def _take_step(M: _Array, u: _Array, v: _Array) -> None:
         v_a = v[a]
         for b in range(len(M)):
             M[a, b] += v_a * v[b] - u_a * u[b]
-
-
-@_jit
-def _difference(first: _Array, second: _Array) -> _Array:
-    difference = np.empty(len(first))
-    for a in range(len(first)):
-        difference[a] = first[a] - second[a]
-    return difference
 
 
 @_jit
@@ -663,84 +635,57 @@ def _multiply(M: _Array, p: _Array, q: _Array) -> tuple[_Array, _Array]:
 
 
 @_jit
-def _step_b_if_safe(
-    B: _Array, b_is_m: bool, eta: float, p: _Array, q: _Array, Bp: _Array, Bq: _Array, guard: _Array
-) -> bool:
-    """Bring B and the guard up to date, unless the step is unsafe; tell whether to take it.
-
-    As ``B^-1 = M^-1 - I``, equation (6) moves B as it does M, and so does equation (7).
-    """
-    u, v = _equation_7(eta, p, q, Bp, Bq)
-    if not _is_safe(B, u, v, eta, p, q, guard):
-        return False
-    if not b_is_m:
-        _take_step(B, u, v)
-    inverse = guard[0]
-    peak = guard[1]
-    for a in range(len(p)):
-        inverse[a] += eta * (p[a] * p[a] - q[a] * q[a])  # the diagonal of equation (6)
-        peak[a] = max(inverse[a], peak[a])
-    return True
-
-
-@_jit
 def _is_safe(
-    B: _Array, u: _Array, v: _Array, eta: float, p: _Array, q: _Array, guard: _Array
+    B: _Array, u: _Array, v: _Array, eta: float, p: _Array, q: _Array, inverse: _Array, peak: _Array
 ) -> bool:
-    """Tell whether Theorem 1 would survive rounding if B took this step.
+    """Tell whether Theorem 1 would survive rounding if B took this step (departure 3).
 
     Two numbers have a limit, and a step that leaves one beyond it must lower it. The trace of B
     grows as M nears I. The condition, with which rounding errors grow, is here the sum of B_aa
-    times the peak that M^-1_aa has had. `guard` holds that diagonal and its peak. A q of zero
-    gives NaN, and is refused.
+    times the peak that M^-1_aa has had. A safe step updates `inverse`, that diagonal, and its
+    `peak`. A q of zero gives NaN, and is refused.
     """
-    inverse = guard[0]
-    peak = guard[1]
-    trace = 0.0
-    new_trace = 0.0
-    condition = 0.0
-    new_condition = 0.0
-    for a in range(len(p)):
+    new_inverse = inverse + eta * (p * p - q * q)  # the diagonal of equation (6)
+    trace = new_trace = condition = new_condition = 0.0
+    for a in range(len(B)):
         new_B = B[a, a] - u[a] * u[a] + v[a] * v[a]
         if new_B < B[a, a] / _MOST_CONDITION:  # what is left would be mostly rounding
             return False
-        new_inverse = inverse[a] + eta * (p[a] * p[a] - q[a] * q[a])
         trace += B[a, a]
         new_trace += new_B
         condition += (B[a, a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
-        new_condition += (new_B + _NEGLIGIBLE) * max(new_inverse, peak[a])
-    trace_is_safe = new_trace <= max(trace, _MOST_TRACE)
-    condition_is_safe = new_condition <= max(condition, _MOST_CONDITION)
-    return trace_is_safe and condition_is_safe
+        new_condition += (new_B + _NEGLIGIBLE) * max(new_inverse[a], peak[a])
+    if new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION):
+        for a in range(len(B)):
+            inverse[a] = new_inverse[a]
+            peak[a] = max(inverse[a], peak[a])
+        return True
+    return False
 
 
 def _one_pass(
-    M: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float, B: _Array | None = None
-) -> int:
-    """Call `_algorithm_1` on a piece of the triplets at a time. With no B, departure 1 holds."""
-    b_is_m = B is None
-    B = M if B is None else B
-    inverse = np.linalg.inv(M).diagonal()
-    guard = np.array([inverse, inverse])
-    applied = 0
-    with np.errstate(all="ignore"):
-        for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
-            applied += _algorithm_1(M, B, b_is_m, X, triplets[piece], rho[piece], alpha, guard)
-    return applied
+    start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float, is_tiny: bool = False
+) -> tuple[_Array, int]:
+    """Run `_algorithm_1` from a start between 0 and I; return the new M, and the updates.
 
-
-def _pass_with_b(start: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float) -> _Array:
-    """Carry a metric and its B through the triplets, and return an M between 0 and I."""
+    If `is_tiny`, M stands for a tiny multiple of itself (departure 1), and may be of any size.
+    """
     identity = np.eye(len(start))
     M = start.copy()
-    B = _symmetric(np.linalg.solve(identity - M, M))
-    _one_pass(M, X, triplets, rho, alpha, B)
+    B = M if is_tiny else _symmetric(np.linalg.solve(identity - M, M))
+    inverse = np.linalg.inv(M).diagonal()
+    carried = B, inverse.copy(), inverse.copy()
+    rho = np.full(len(triplets), rho)
+    updates = 0
+    for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
+        updates += _algorithm_1(M, X, triplets[piece], rho[piece], alpha, carried)
     M = _symmetric(M)
-    if _is_between(M, _CLEAR_OF_ONE):
-        return M
+    if is_tiny or _is_between(M, _CLEAR_OF_ONE):
+        return M, updates
+
     # After very many steps at the bounds, rounding can part M from B. B is the sounder.
     M = _symmetric(np.linalg.inv(identity + np.linalg.inv(B)))
-    return M if _is_between(M, 1.0) else start
+    return M if _is_between(M, 1) else start, updates
 
 
 def _is_between(M: _Array, top: float) -> bool:
@@ -750,52 +695,36 @@ def _is_between(M: _Array, top: float) -> bool:
 
 # ---- Algorithm 2 (section III-D)
 
-_SPARE_DIRECTIONS = 10  # carried by both SVDs, so that a slow starter can join the leaders
 _SVD_PIECE = 64  # the fewest rows that the incremental SVD takes at a time; fewer are slow
-_LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
 
 
 def _algorithm_2(
-    F: _Array, U: _Array, X: Any, triplets: _Array, rho: float, alpha: float
-) -> _Array:
-    """Algorithm 2: return the new F of equation (8).
+    F: _Array,
+    U: _Array,
+    X: Any,
+    triplets: _Array,
+    rho_bar: Any,
+    alpha: float,
+    is_tiny: bool = False,
+) -> tuple[_Array, int]:
+    """Algorithm 2: return the new F of equation (8), and the updates.
 
     By Theorem 2, M and F are equally far from their last values. So equation (9) is equation (7)
-    on the coordinates ``X @ U``, with the part of the distances outside U moved into the margin.
+    on the coordinates ``X @ U``, with rho-bar as the margin.
     """
-    Z = X @ U
+    return _one_pass(F, X @ U, triplets, rho_bar, alpha, is_tiny)
+
+
+def _rho_bar(U: _Array, X: Any, triplets: _Array, rho: float) -> _Array:
+    """Move into each triplet's margin the part of ``p'Mp - q'Mq`` that lies outside U."""
     rho_bar = np.full(len(triplets), rho)
-    entries_a_row = (X.size + Z.size) // len(Z)
-    for piece in _pieces(len(triplets), _PIECE_ENTRIES // entries_a_row):
-        rho_bar[piece] += _pp_less_qq(X, triplets[piece])
-        rho_bar[piece] -= _pp_less_qq(Z, triplets[piece])
-    return _pass_with_b(F, Z, triplets, rho_bar, alpha)  # equation (9)
-
-
-def _pp_less_qq(X: Any, triplets: _Array) -> _Array:
-    """Return p'p - q'q for each triplet."""
-    i, j, k = triplets.T
-    p = X[i] - X[j]
-    q = X[i] - X[k]
-    return (p * p).sum(axis=1) - (q * q).sum(axis=1)
-
-
-def _truncated_svd(
-    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: np.random.Generator
-) -> _Array:
-    """Find the principal directions of ``centre(X)`` by subspace iteration.
-
-    Only narrow products are centred, so a sparse X stays sparse.
-    """
-    size = min(rank + _SPARE_DIRECTIONS, *X.shape)
-    sketch = rng.standard_normal((size, X.shape[1]))
-    for _ in range(passes):
-        narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
-        left, _ = np.linalg.qr(centre(narrow))
-        sketch = centre(left).T @ X
-    if not sketch.any():  # all rows are equal, so any direction will do
-        return np.eye(X.shape[1], 1)
-    return _leading_directions(sketch, rank)
+    for sign, rows in (1, X), (-1, X @ U):
+        for piece in _pieces(len(triplets), _PIECE_ENTRIES * X.shape[0] // (rows.size + 1)):
+            i, j, k = triplets[piece].T
+            p = rows[i] - rows[j]
+            q = rows[i] - rows[k]
+            rho_bar[piece] += sign * (p * p - q * q).sum(axis=1)
+    return rho_bar
 
 
 def _incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
@@ -805,19 +734,12 @@ def _incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     for X in chunks:
         sketch = sketch.reshape(len(sketch), X.shape[1])  # the first chunk gives it its width
         for piece in _pieces(X.shape[0], max(size, _SVD_PIECE)):
-            sketch = _absorb(sketch, X[piece], size)
-    return _leading_directions(sketch, rank)
-
-
-def _absorb(sketch: _Array, new: Any, size: int) -> _Array:
-    """Stack new rows under the sketch, and return the `size` mixes of them that hold the most."""
-    cross = new @ sketch.T
-    own = new @ new.T
-    if sparse.issparse(own):
-        own = own.toarray()
-    gram = np.block([[sketch @ sketch.T, cross.T], [cross, own]])
-    mix = _rotate_into_first_rows(gram, size)
-    return mix[:, : len(sketch)] @ sketch + mix[:, len(sketch) :] @ new
+            new = X[piece]  # stacked under the sketch
+            cross = new @ sketch.T
+            gram = np.block([[sketch @ sketch.T, cross.T], [cross, _dense(new @ new.T)]])
+            mix = _rotate_into_first_rows(gram, size)
+            sketch = mix[:, : len(sketch)] @ sketch + mix[:, len(sketch) :] @ new
+    return _singular_vectors(sketch, rank)
 
 
 @_jit
@@ -839,35 +761,59 @@ def _rotate_into_first_rows(gram: _Array, size: int) -> _Array:
             jj = _dot(mix_j, products[j])
             ij = _dot(mix_j, products[i])
             angle = np.arctan2(2 * ij, ii - jj) / 2
-            cos = np.cos(angle)
-            sin = np.sin(angle)
-            _turn(mix_i, mix_j, cos, sin)
-            _turn(products[i], products[j], cos, sin)
+            _turn(mix_i, mix_j, angle)
+            _turn(products[i], products[j], angle)
     return mix[:size]
 
 
 @_jit
-def _turn(first: _Array, second: _Array, cos: float, sin: float) -> None:
+def _turn(first: _Array, second: _Array, angle: float) -> None:
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     for a in range(len(first)):
         old_first = first[a]
         first[a] = cos * old_first + sin * second[a]
         second[a] = cos * second[a] - sin * old_first
 
 
-def _leading_directions(sketch: _Array, rank: int) -> _Array:
-    """Return at most `rank` right singular vectors as columns, with fixed signs."""
-    U, values, _ = np.linalg.svd(sketch.T, full_matrices=False)
-    real_rank = np.count_nonzero(values > _LEAST_SINGULAR_VALUE * values[0])
-    U = U[:, : min(rank, real_rank)]
+# ---- The truncated SVD, the same in both modules
+
+_SPARE_DIRECTIONS = 10  # carried beside the wanted ones, so that a slow starter can join them
+_LEAST_SINGULAR_VALUE = {4: 1e-5, 8: 1e-9}  # as a share of the largest, by the bytes of a float
+
+
+def _truncated_svd(
+    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: _Rng
+) -> _Array:
+    """Find the principal directions of ``centre(X)`` by subspace iteration.
+
+    Only narrow products are centred, so a sparse X stays sparse.
+    """
+    size = min(rank + _SPARE_DIRECTIONS, *X.shape)
+    sketch = rng.standard_normal((size, X.shape[1])).astype(X.dtype)
+    for _ in range(passes):
+        narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
+        left, _ = np.linalg.qr(centre(narrow))
+        sketch = centre(left).T @ X
+    if not sketch.any():  # all rows are equal, so any direction will do
+        return np.eye(X.shape[1], 1)
+    return _singular_vectors(sketch, rank)
+
+
+def _singular_vectors(sketch: _Array, rank: int) -> _Array:
+    """Return at most `rank` right singular vectors as columns, without those that are rounding."""
+    U, values, _ = np.linalg.svd(sketch.T.astype(float), full_matrices=False)
+    is_real = values > _LEAST_SINGULAR_VALUE[sketch.itemsize] * values[0]
+    U = U[:, is_real][:, :rank]
     largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
     return U * np.sign(U[largest, np.arange(U.shape[1])])
 
 
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
 # ---- Algorithm 3 (section III-E)
-#
-# The rows are sorted by their labels y, as in figure 3. The paper's matrix of distances is too
-# large to hold, so here D is a function. `D(piece)` gives those of its rows, and for each the noise
-# below which a distance may be only rounding.
 
 _SIMILAR_CHOICES = 5  # the paper leaves open among how many rows a triplet's are drawn
 _DISSIMILAR_CHOICES = 4  # fewer, so that they stay at the boundary
@@ -877,119 +823,58 @@ _TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, 
 _LEAST_PIECE = 32  # rows of D; a product of fewer is slow
 _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M has a root
 
-_Watch = Callable[[int, _Array, int], bool]  # is shown the cycle, M and the updates; True stops
-
 
 def _algorithm_3(
     X: Any,
-    y: _Array,
     M: _Array,
-    U: _Array | None = None,
-    *,
-    N: int,
+    U: _Array | None,
+    pick: Callable[[_Distances], _Array],
     rho: float,
     alpha: float,
     max_iter: int,
-    tol: float | None,
-    rng: np.random.Generator,
-    n_jobs: int = 1,
-    watch: _Watch | None = None,
-) -> _Array:
-    """Algorithm 3: pick triplets under the current M, apply them, and again; return the last M.
+) -> _Cycles:
+    """Algorithm 3: pick triplets under the current M, apply them, and again.
 
-    With a basis U, M stands for Algorithm 2's F, and rho for its rho-bar.
+    The paper's way to `pick` is `_boundary_triplets`. With a basis U, M stands for Algorithm 2's
+    F, and rho for its rho-bar. Yields M and the number of updates after each cycle.
     """
-    M = M.copy()
-    Z = _coordinates(X, U)
-    D = _distance_matrix(X, M, U)
-    Theta = _disorder(D, y, n_jobs)
-    taus = []
-    for cycle in range(1, max_iter + 1):
-        triplets = _boundary_triplets(D, y, Theta, N, rng, n_jobs)
-        updates = _one_pass(M, Z, triplets, np.full(N, rho), alpha)  # Algorithm 1, or 2
-        D = _distance_matrix(X, M, U)
-        Theta = _disorder(D, y, n_jobs)
-        taus.append(Theta.sum())
-        if watch and watch(cycle, M, updates):
-            return M
-        if _has_converged(taus, tol):
-            return M
-    _warn_of_no_settling(max_iter, tol)
-    return M
+    for _ in range(max_iter):
+        triplets = pick(_Distances(X, M, U))
+        if U is None:
+            M, updates = _one_pass(M, X, triplets, rho, alpha, is_tiny=True)  # Algorithm 1
+        else:
+            M, updates = _algorithm_2(M, U, X, triplets, rho, alpha, is_tiny=True)
+        yield M, updates
 
 
-def _has_converged(taus: list[int], tol: float | None) -> bool:
-    """Tell whether the last cycle changed tau, the total disorder, by at most the share `tol`."""
-    return tol is not None and len(taus) > 1 and abs(taus[-1] - taus[-2]) <= tol * taus[-2]
+class _Distances:
+    """The paper's matrix D of all distances: Euclidean, under M, or under (8) with M as its F.
 
+    It is too large to hold, so `rows` computes a few at a time. Among row i's, a distance up to
+    ``noise[i]`` may be only rounding.
+    """
 
-def _warn_of_no_settling(max_iter: int, tol: float | None) -> None:
-    if tol is not None:
-        message = f"the disorder has not settled in {max_iter} cycles"
-        _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
+    def __init__(self, X: Any, M: _Array | None = None, U: _Array | None = None) -> None:
+        self.X = X
+        self.Y = X if U is None else _centred(X @ U)
+        self.E = self.Y if M is None else self.Y @ _root(M)
+        self.noise = _noise(self.E) + (0 if U is None else _noise(X))
 
-
-def _distance_matrix(X: Any, M: _Array, U: _Array | None) -> _Distances:
-    """Return D under M or, if there is a U, under equation (8) with M for its F."""
-    Z = _coordinates(X, U)
-    E = Z @ _root(M)
-    if U is None:
-        return partial(_distances_from, E)
-    return partial(_compressed_distances_from, E, X, Z)
-
-
-def _coordinates(X: Any, U: _Array | None) -> _Array:
-    """Return Z: the coordinates along U, or all of them if there is no U."""
-    return X if U is None else _centred(X @ U)
-
-
-def _root(F: _Array) -> _Array:
-    """Return R with ``R @ R.T == F``."""
-    return np.linalg.cholesky(F + _NUDGE * np.diag(F.diagonal() + _NEGLIGIBLE))
-
-
-def _distances_from(E: _Array, piece: Any) -> tuple[_Array, _Array]:
-    return _pairwise(E[piece], E), _noise(E[piece])
-
-
-def _compressed_distances_from(E: _Array, X: Any, Z: _Array, piece: Any) -> tuple[_Array, _Array]:
-    """Add to the distances inside U, which are those of E, the Euclidean ones outside it."""
-    inside, noise = _distances_from(E, piece)
-    distances = inside + _outside(X[piece], X, Z[piece], Z)
-    return distances, noise + _outside_noise(X[piece], Z)
-
-
-def _outside(X: Any, Y: Any, X_inside: _Array, Y_inside: _Array) -> _Array:
-    """Return the part of the distances from X to Y that their coordinates along U leave out."""
-    D = _wide_pairwise(X, Y)
-    D -= _wide_pairwise(X_inside, Y_inside)
-    return D.clip(0, out=D)
-
-
-def _outside_noise(X: Any, Z: _Array) -> _Array:
-    """Do as `_noise` for the part outside U."""
-    columns = np.diff(X.indptr) if sparse.issparse(X) else X.shape[1]
-    share = (_LEAST_ERROR[Z.dtype.itemsize] + columns + Z.shape[1]) * np.finfo(float).eps
-    return share * (X * X).sum(axis=1)
-
-
-def _wide_pairwise(X: Any, Y: Any) -> _Array:
-    """Do as `_pairwise` without copying the rows, which may be sparse."""
-    D = X @ Y.T
-    D = -2 * (D.toarray() if sparse.issparse(D) else D)
-    D += (X * X).sum(axis=1)[:, None]
-    D += (Y * Y).sum(axis=1)
-    return D
+    def rows(self, piece: slice) -> _Array:
+        D = _pairwise(self.E[piece], self.E)
+        if self.Y is not self.X:  # outside U the distance stays Euclidean
+            outside = _wide_pairwise(self.X[piece], self.X) - _wide_pairwise(self.Y[piece], self.Y)
+            D += outside.clip(0)
+        return D
 
 
 def _for_each_row(function: Callable[..., Any], D: _Distances, y: _Array, n_jobs: int) -> _Array:
-    """Call ``function(i, distances, noise, own)`` for each row i; `own` slices its class."""
-    rows = range(len(y))
-    classes = [slice(low, high) for low, high in _bounds(y, y).tolist()]
+    """Call ``function(i, distances, noise, own)`` for each row i, with `own` its class's rows."""
+    members = {label: np.flatnonzero(y == label) for label in np.unique(y)}
+    own = [members[label] for label in y]
 
     def for_piece(piece: slice) -> list[Any]:
-        distances, noise = D(piece)
-        return list(map(function, rows[piece], distances, noise, classes[piece]))
+        return list(map(function, range(len(y))[piece], D.rows(piece), D.noise[piece], own[piece]))
 
     pieces = _pieces(len(y), max(_PIECE_ENTRIES // len(y), _LEAST_PIECE))
     return np.concatenate(_map(for_piece, pieces, n_jobs))
@@ -1000,7 +885,7 @@ def _disorder(D: _Distances, y: _Array, n_jobs: int = 1) -> _Array:
     return _for_each_row(_disorder_of_row, D, y, n_jobs)
 
 
-def _disorder_of_row(i: int, distances: _Array, noise: float, own: slice) -> int:
+def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> int:
     """Sort a row's distances to its own class and to the others, and compare the two."""
     P = np.sort(distances[own]) * (1 - _TIE) - noise  # so that a classmate wins a tie
     Q = distances
@@ -1013,52 +898,31 @@ def _disorder_of_row(i: int, distances: _Array, noise: float, own: slice) -> int
 def _count_exchanges(P: _Array, Q: _Array) -> int:
     """Count the exchanges that would bring the own class to the front, as in figure 3.
 
-    P and Q are ascending. Each classmate must pass every other row that is nearer.
+    P and Q are ascending, and Q ends in infinity. Each classmate must pass every nearer row.
     """
     exchanges = 0
     nearer = 0
     for distance in P:
-        while nearer < len(Q) and Q[nearer] < distance:
+        while Q[nearer] < distance:
             nearer += 1
         exchanges += nearer
     return exchanges
 
 
-def _boundary_triplets(
-    D: _Distances, y: _Array, Theta: _Array, N: int, rng: np.random.Generator, n_jobs: int = 1
-) -> _Array:
+def _boundary_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int = 1) -> _Array:
     """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
-    similar, dissimilar = _choices(D, y, _farthest_classmates, n_jobs)
-    return _draw_triplets(Theta, similar, dissimilar, N, rng)
+    Theta = _disorder(D, y, n_jobs)
+    return _draw_triplets(Theta, _for_each_row(_boundary_choices, D, y, n_jobs), N, rng)
 
 
-def _choices(
-    D: _Distances, y: _Array, classmates_of: Callable[..., _Array], n_jobs: int
-) -> list[_Array]:
-    """Return the rows that each row may make a triplet with: similar ones, and dissimilar ones."""
-
-    def of_row(i: int, distances: _Array, noise: float, own: slice) -> _Array:
-        classmates = classmates_of(i, distances, noise, own)
-        distances[own] = np.inf
-        return np.concatenate([classmates, _least(distances, noise, _DISSIMILAR_CHOICES)])
-
-    return np.hsplit(_for_each_row(of_row, D, y, n_jobs), [_SIMILAR_CHOICES])
-
-
-def _farthest_classmates(i: int, distances: _Array, noise: float, own: slice) -> _Array:
+def _boundary_choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
+    """Return row i's farthest classmates, and then its nearest rows of other classes."""
     distances[i] = -np.inf  # a row is not its own classmate
-    count = min(_SIMILAR_CHOICES, own.stop - own.start - 1)
+    count = min(_SIMILAR_CHOICES, len(own) - 1)
     farthest = np.full(_SIMILAR_CHOICES, _NO_ROW)
-    if count:
-        farthest[:count] = own.start + np.argpartition(distances[own], -count)[-count:]
-    return farthest
-
-
-def _nearest_classmates(i: int, distances: _Array, noise: float, own: slice) -> _Array:
-    """This is not the paper's choice, but that of `select_triplets` with "nearest"."""
-    distances[i] = np.inf
-    nearest = _least(distances[own], noise, _SIMILAR_CHOICES)
-    return np.where(nearest == _NO_ROW, _NO_ROW, own.start + nearest)
+    farthest[:count] = own[np.argpartition(distances[own], -count)[len(own) - count :]]
+    distances[own] = np.inf
+    return np.concatenate([farthest, _least(distances, noise, _DISSIMILAR_CHOICES)])
 
 
 @_jit
@@ -1066,10 +930,8 @@ def _least(distances: _Array, noise: float, count: int) -> _Array:
     """Return where the least distances lie, in order. Copies, up to `noise`, are left out."""
     places = np.full(count, _NO_ROW)
     least = np.full(count, np.inf)
-    for candidate in range(len(distances)):
-        if noise < distances[candidate] < least[count - 1]:
-            place = candidate
-            distance = distances[candidate]
+    for place, distance in enumerate(distances):
+        if noise < distance < least[-1]:
             for nth in range(count):  # each keeps the nearer, and hands on the other
                 if distance < least[nth]:
                     least[nth], distance = distance, least[nth]
@@ -1077,29 +939,38 @@ def _least(distances: _Array, noise: float, count: int) -> _Array:
     return places
 
 
-def _draw_triplets(
-    shares: _Array, similar: _Array, dissimilar: _Array, N: int, rng: np.random.Generator
-) -> _Array:
+def _draw_triplets(shares: _Array, choices: _Array, N: int, rng: _Rng) -> _Array:
     """Draw N triplets in random order. Each row anchors its share, from its own choices."""
-    similar_counts = np.sum(similar != _NO_ROW, axis=1)
-    dissimilar_counts = np.sum(dissimilar != _NO_ROW, axis=1)
-    is_usable = (similar_counts > 0) & (dissimilar_counts > 0)
+    similar, dissimilar = np.hsplit(choices, [_SIMILAR_CHOICES])
+    counts = np.column_stack([np.sum(rows != _NO_ROW, axis=1) for rows in (similar, dissimilar)])
+    is_usable = counts.all(axis=1)
     if not is_usable.any():
         return np.empty((0, 3), np.int64)
     shares = shares * is_usable
-    if not shares.any():  # with no disorder, all anchors count alike
-        shares = is_usable
-    edges = np.cumsum(shares, dtype=float)
+    edges = np.cumsum(shares if shares.any() else is_usable, dtype=float)  # with no disorder, alike
 
     # Equal strides through the shares give each anchor its due, to within one.
-    stride = edges[-1] / N
-    order = rng.permutation(N)
-    offset = rng.uniform(*_STRIDE_OFFSETS)
-    i = np.searchsorted(edges, (order + offset) * stride)
-    chances = rng.random((N, 2))
-    j = similar[i, (chances[:, 0] * similar_counts[i]).astype(np.int64)]
-    k = dissimilar[i, (chances[:, 1] * dissimilar_counts[i]).astype(np.int64)]
-    return np.column_stack([i, j, k])
+    strides = rng.permutation(N) + rng.uniform(*_STRIDE_OFFSETS)
+    i = np.searchsorted(edges, strides * (edges[-1] / N))
+    nth_similar, nth_dissimilar = (rng.random((N, 2)) * counts[i]).astype(int).T
+    return np.column_stack([i, similar[i, nth_similar], dissimilar[i, nth_dissimilar]])
+
+
+def _root(M: _Array) -> _Array:
+    """Return R with ``R @ R.T == M``."""
+    return np.linalg.cholesky(M + _NUDGE * np.diag(M.diagonal() + _NEGLIGIBLE))
+
+
+def _wide_pairwise(A: Any, B: Any) -> _Array:
+    """Do as `_pairwise` without copying the rows, which may be sparse."""
+    D = -2 * _dense(A @ B.T)
+    D += (A * A).sum(axis=1)[:, None]
+    D += (B * B).sum(axis=1)
+    return D
+
+
+def _dense(A: Any) -> _Array:
+    return A.toarray() if sparse.issparse(A) else A
 
 
 # ---- The experiments (section IV-A)
@@ -1109,206 +980,217 @@ _TRIPLETS_PER_ROW = 5  # the paper's N = 5n
 _MARGIN_PERCENTILES = (10, 90)  # of all distances; rho is their difference
 
 
-def _settings(
-    X: Any, M: _Array, U: _Array | None, rng: np.random.Generator
-) -> tuple[int, float, float]:
-    """Return the experiments' N, rho and alpha. With a U they set rho-bar itself to zero."""
-    N = _TRIPLETS_PER_ROW * X.shape[0]
-    rho = 0.0
-    if U is None:
-        low, high = _distance_percentiles(X @ _root(M), _MARGIN_PERCENTILES, rng)
-        rho = high - low
-    return N, rho, 2 / N
-
-
-def _without_feedback(
+def _experiment(
     X: Any,
     y: _Array,
     M: _Array,
+    rng: _Rng,
     U: _Array | None = None,
-    *,
-    is_random: bool,
-    N: int,
-    rho: float,
-    alpha: float,
-    max_iter: int,
-    tol: float | None,
-    rng: np.random.Generator,
+    strategy: str = "dynamic",
+    alpha: float | None = None,
+    max_iter: int | None = None,
     n_jobs: int = 1,
-    watch: _Watch | None = None,
-) -> _Array:
-    """Do as `_algorithm_3` with the triplets that it is compared to: random, or picked once."""
-    M = M.copy()
-    Z = _coordinates(X, U)
-    taus = []
-    for cycle in range(1, max_iter + 1):
-        if is_random:
-            triplets = _random_triplets(y, N, rng)
-        elif cycle == 1:
-            D = _distance_matrix(X, M, U)
-            triplets = _boundary_triplets(D, y, _disorder(D, y, n_jobs), N, rng, n_jobs)
-        updates = _one_pass(M, Z, triplets, np.full(N, rho), alpha)
-        if tol is not None:
-            taus.append(_disorder(_distance_matrix(X, M, U), y, n_jobs).sum())
-        if watch and watch(cycle, M, updates):
-            return M
-        if _has_converged(taus, tol):
-            return M
-    _warn_of_no_settling(max_iter, tol)
-    return M
+) -> _Cycles:
+    """Run Algorithm 3 as the experiments do. "static" and "random" are what they compare it to."""
+    N = _TRIPLETS_PER_ROW * len(y)
+    rho = 0.0  # with a U, they set rho-bar itself to zero
+    if U is None:
+        low, high = _distance_percentiles(X @ _root(M), _MARGIN_PERCENTILES, rng)
+        rho = high - low
+    dynamic = partial(_boundary_triplets, y=y, N=N, rng=rng, n_jobs=n_jobs)
+    first_triplets = dynamic(_Distances(X, M, U)) if strategy == "static" else None
+    picks: dict[str, Any] = {
+        "dynamic": dynamic,
+        "static": lambda D: first_triplets,
+        "random": lambda D: _random_triplets(y, N, rng),
+    }
+    return _algorithm_3(X, M, U, picks[strategy], rho, alpha or 2 / N, max_iter or _PAPER_CYCLES)
+
+
+# ---- Random triplets and percentiles, the same in both modules
+
+_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
+
+
+def _random_triplets(y: _Array, N: int, rng: _Rng) -> _Array:
+    """Draw N anchors, each with any classmate and any row of another class."""
+    n = len(y)
+    order = np.argsort(y, kind="stable")  # i, j and k are places in this order
+    starts = np.searchsorted(y[order], y[order])  # of each row's class
+    sizes = np.bincount(starts)[starts]
+    i = rng.choice(np.flatnonzero(sizes > 1), N)
+    j = starts[i] + (i - starts[i] + rng.integers(1, sizes[i])) % sizes[i]
+    k = (starts[i] + rng.integers(sizes[i], n)) % n
+    return order[np.column_stack([i, j, k])]
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: _Rng) -> _Array:
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
+    return np.percentile(D.clip(0), levels)
+
+
+# ---- Small helpers, the same in both modules
+
+_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
+_PIECE_WORK = 2**22  # entries of a matrix that a kernel may visit before Ctrl-C must be heard
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
+
+
+def _pieces(n: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
+def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
+    """Call a function on each item, on `n_jobs` threads."""
+    with ThreadPoolExecutor(n_jobs) as threads:
+        return list((map if n_jobs == 1 else threads.map)(function, items))
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
+    """
+    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
+    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+
+
+def _squared_norms(X: _Array) -> _Array:
+    return np.einsum("ij,ij->i", X, X)
+
+
+def _pairwise(A: _Array, B: _Array) -> _Array:
+    """Return the squared distances between the rows of A and B, a'a + b'b - 2 a'b, as a product."""
+    aa = _squared_norms(A)
+    bb = _squared_norms(B)
+    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
+    right = np.column_stack([B, np.ones_like(bb), bb])
+    return left @ right.T
+
+
+@_jit
+def _dot(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _is_definite(A: _Array) -> bool:
+    try:
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+    except np.linalg.LinAlgError:
+        return False
+
+
+_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
+
+
+def _noise(E: Any) -> _Array:
+    """Bound the error of `_pairwise` between each row and those near it.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
+    """
+    precision = np.finfo(E.dtype)
+    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
+    return share * (E * E).sum(axis=1) + precision.tiny / precision.eps
 
 
 # ======== 3. Beyond the paper ==============================================================
 
-# ---- The default fit: cycles of block steps
-#
-# A `_Supervision` holds the labels, and draws samples of the rows with them in mind. A `_Start`
-# says where the fit begins, and a `_Metric` holds the scale, R and U of the header.
-# `_Learned(origin, metric).raised(t)` keeps the power t of what was learned: with R0 the
-# origin's R, its F is R0 (R0^-1 F R0^-1')^t R0'. So t = 0 is the origin, and t = 1 the metric.
+# ---- The default fit
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _BLOCK_STRATEGIES = ("nearest", "ranking")
-_CYCLES = 4  # a fifth gains a tenth of a point, and three let wrong labels pass the check
-_CYCLES_AFTER_CHECK = 3  # on all rows, after the check's; two lose accuracy
+_CYCLES = 4  # fewer let wrong labels pass the check
+_CYCLES_AFTER_CHECK = 2  # on all rows, going on from what the check has learned
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
-_MEMORY = 0.5  # the power of the earlier cycles that a further one keeps, lest it fit noise
-_COLUMN_RATE = 0.16  # times alpha; see `_weigh_columns`
-_SAMPLE_ROWS = 1152  # of a large sample; its search costs their square
-_ROWS_PER_DIRECTION = 4.5  # that it holds at least, or a step on embeddings is mostly noise
-_COLUMN_ROWS = 1280  # of one that weighs the columns; with fewer, faint columns are missed
-_SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
-_MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
-_RANKING_ROWS = 4  # of a small sample for each class, so that near classmates are typical ones
+_MEMORY = 0.5  # the power of a metric that further cycles go on from, lest they fit noise
+_SAMPLE_ROWS = 1152  # of a cycle, whose search costs their square,
+_ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
 
 
-class _Run(NamedTuple):
-    """How far a fit has come. Its metrics all have the same U."""
-
-    origin: _Metric  # no learning
-    weighed: _Metric  # the origin with its columns weighed, where the cycles began
-    mean_inverse: _Array  # of the cycles' F
-    cycles: int = 0
-
-    def learned(self) -> _Learned:
-        """Return the mean of the cycles: the metric that is least far from them all by (5)."""
-        return _Learned(self.origin, self.weighed.with_inverse(self.mean_inverse))
-
-
-def _fit_by_blocks(
-    X: Any, supervision: _Supervision, start: _Start, strength: float | None, plan: _Plan
-) -> Any:
-    """The default fit: let held-out rows choose the strength, and then learn on all rows."""
-    check_plan = plan.for_check()  # also if unused, so that `strength` leaves the seed alone
-    runs: list[_Run] = []
-    if strength is None:
-        strength, runs = _check(X, supervision, start, check_plan)
-
-    # Large data need only one fold, and a run without it has seen rows enough to go on from.
-    run = runs[0] if len(runs) == 1 else _weigh_and_narrow(X, supervision, start, plan)
-    if run.origin.U is not None:  # keep only U, since small samples overrate the part inside it
-        run = run._replace(cycles=0)
-    cycles = plan.max_iter or (_CYCLES_AFTER_CHECK if run.cycles else _CYCLES)
-    tau_sample = None if plan.tol is None else supervision.draw(_SAMPLE_ROWS, plan.rng)
-    taus = []
-    each_cycle = _block_cycles(X, supervision, run, cycles, plan)
-    for cycle, (run, block) in enumerate(each_cycle, 1):
-        if plan.report.is_wanted:
-            result = start.result(run.learned(), strength)
-            if plan.report.stops(cycle, result, _count_missed(block)):
-                break
-        if tau_sample is not None:
-            taus.append(_total_disorder(run.learned().metric, X, tau_sample, plan.n_jobs))
-        if _has_converged(taus, plan.tol):
-            break
-    else:
-        _warn_of_no_settling(cycles, plan.tol)
-    return start.result(run.learned(), strength)
-
-
-def _block_cycles(
-    X: Any, supervision: _Supervision, run: _Run, cycles: int, plan: _Plan
-) -> Iterator[tuple[_Run, _Block]]:
-    """Draw fresh samples, step on their near triplets, and again; yield each cycle's run."""
-    draw = _small_samples if plan.strategy == "ranking" else _large_samples
-    metric = run.learned().metric if run.cycles else run.weighed
-    size = int(plan.sample_share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(metric.R)))
-    sum_of_inverses = np.zeros_like(metric.R)
-    for cycle in range(1, cycles + 1):
-        if run.cycles >= _CYCLES:  # so that more cycles average more samples, but move no farther
-            metric = _Learned(run.weighed, metric).raised(_MEMORY)
-        samples = draw(supervision, size, plan.rng)
-        block = _near_triplets(metric, X, samples, plan.n_jobs)
-        *_, metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
-        sum_of_inverses += metric.inverse()
-        run = run._replace(mean_inverse=sum_of_inverses / cycle, cycles=run.cycles + 1)
-        yield run, block
-
-
-def _block_steps(metric: _Metric, block: _Block, steps: int, alpha: float) -> Iterator[_Metric]:
-    """Take some steps, each on all the triplets of the block, and yield the metric after each."""
-    E = block.E
-    for number in range(steps):
-        inside = _lengths(E, block.anchors, block.near)
-        weights = _weigh_triplets(inside + block.outside, block)
-        Sp, Sq = _scatters(E, block.anchors, block.near, weights)
-        T = _block_step(Sp, Sq, alpha)
-        if metric.U is not None:
-            T *= _inside_gain(weights, inside, block.outside, alpha)
-        metric = metric._replace(R=metric.R @ T)
-        yield metric
-        if number + 1 < steps:
-            E = E @ T.astype(E.dtype)
-
-
-def _weigh_and_narrow(X: Any, supervision: _Supervision, start: _Start, plan: _Plan) -> _Run:
-    """Begin a run: weigh the columns, and choose the directions U, as far as `start` asks."""
-    scale = start.scale
+def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
+    """The default fit: prepare a pool of rows, let held-out ones choose the strength, and learn."""
+    rng = options.rng
+    pool = _draw(labels.partitions(rng)[0], _POOL_ROWS, rng)
+    labels = labels.of(pool)
+    Z = _tame(X[pool], start.scale)
+    weights = np.float32(1)
     if start.weighs_columns:
-        rate = _COLUMN_RATE * plan.block_alpha
-        for _ in range(_COLUMN_TESTS):
-            samples = _large_samples(supervision, _COLUMN_ROWS, plan.rng)
-            scale = _weigh_columns(X, samples, scale, rate, plan.n_jobs)
+        weights = _column_weights(Z, labels, options)
+    Z *= weights
+    start = _with_directions(start, Z, labels.partitions(rng)[0], rng)
+    Y = start.coordinates(Z)
 
-    U = None
-    if start.rank is not None:
-        sample = supervision.draw(_ENOUGH_ROWS, plan.rng)
-        U = _parting_basis(_rescaled(X[sample.rows], scale), sample.labels, start.rank, plan.rng)
-    origin = start.metric(U)
-    weighed = origin._replace(scale=scale).rescaled_like(origin)
-    return _Run(origin, weighed, weighed.inverse())
+    # From here on the start is the identity, and a metric is a plain matrix F on Y.
+    chosen = 1.0
+    earlier = None
+    if options.strength is None:  # the weights have passed a test of their own, and stay
+        chosen, earlier = _held_out_strength(Y, labels, start.R is not None, options)
+    count = options.max_iter or (_CYCLES if earlier is None else _CYCLES_AFTER_CHECK)
+    cycles = _cycles(Y, labels, earlier, count, options)
+
+    def result(F: _Array) -> Any:
+        if start.U is not None and start.R is None:
+            F = F * _inside_gain(Z, Y, F)
+        return _in_callers_units(start, weights, _raised(F, chosen), options.strength)
+
+    def tau(F: _Array) -> int:
+        sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
+        return _disorder(_Distances(_floats(Y[sample.rows]), F), sample.classes).sum()
+
+    return result(_run(cycles, result, options, tau))
 
 
-def _total_disorder(metric: _Metric, X: Any, sample: _Sample, n_jobs: int) -> int:
-    D = _distance_matrix(_rescaled(X[sample.rows], metric.scale), metric.F, metric.U)
-    return _disorder(D, sample.labels, n_jobs).sum()
+def _cycles(
+    Y: _Array,
+    labels: _Labels,
+    earlier: _Array | None,
+    count: int,
+    options: _Options,
+    share: float = 1,
+) -> _Cycles:
+    """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
 
-
-def _large_samples(supervision: _Supervision, size: int, rng: np.random.Generator) -> list[_Sample]:
-    """Draw for "nearest": one large sample, or smaller ones if label sets need several."""
-    partitions = supervision.partitions(rng)
-    size = min(size, _SAMPLES_WORTH * size // len(partitions))
-    return [classes.draw(size, rng) for classes in partitions]
-
-
-def _small_samples(supervision: _Supervision, size: int, rng: np.random.Generator) -> list[_Sample]:
-    """Draw for "ranking": many samples of a few rows a class. `size` is that of a large one.
-
-    An anchor's nearest classmates among so few are typical ones. So the same step learns to
-    bring its whole class before the other classes.
+    That mean is the metric that is least far from all the cycles' by equation (5). The cycles
+    start from I, or from an `earlier` metric. Their samples have a `share` of the usual size.
     """
-    partitions = supervision.partitions(rng)
-    samples = []
-    room = _SAMPLES_WORTH * size
-    for number in range(_MOST_SAMPLES):
-        classes = partitions[number % len(partitions)]
-        small_size = min(_RANKING_ROWS * len(classes.sizes), size)
-        samples.append(classes.draw(small_size, rng))
-        room -= small_size
-        if room <= 0:
-            break
-    return samples
+    R = np.eye(Y.shape[1]) if earlier is None else _power(earlier, _MEMORY / 2)
+    size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(R)))
+    sum_of_inverses = np.zeros_like(R)
+    for cycle in range(1, count + 1):
+        if cycle > _CYCLES:  # so that more cycles average more samples, but move no farther
+            R = _power(R @ R.T, _MEMORY / 2)
+        blocks = []
+        for sample in labels.samples(size, options.rng, options.strategy):
+            blocks.append(_near_triplets(_product(Y[sample.rows], R), sample, options.n_jobs))
+        steps = _block_steps(_joined(blocks), options.alpha or _ALPHA)
+        *_, (T, updates) = islice(steps, _STEPS)
+        R = R @ T
+        sum_of_inverses += np.linalg.inv(R @ R.T)
+        yield np.linalg.inv(sum_of_inverses / cycle), updates
+
+
+def _joined(blocks: list[_Block]) -> _Block:
+    """Make one block of several, whose triplets keep to their own rows."""
+    anchors = []
+    near = []
+    offset = 0
+    for block in blocks:
+        anchors.append(offset + block.anchors)
+        near.append(offset + block.near)
+        offset += len(block.E)
+    return _Block(np.vstack([block.E for block in blocks]), np.hstack(anchors), np.dstack(near))
 
 
 # ---- The block step
@@ -1320,77 +1202,31 @@ _DOUBT = 0.003  # an anchor less likely than this to be classed right may have a
 _PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
-_GIVEN_WEIGHT = 1 / 9  # a given triplet is less evidence than an anchor with nine rows a kind
 _PARTS = 8  # small steps that stand for the exponential, to a few per cent
-_OUTSIDE_RATE = 4.0  # of the change in the outside's weight; text needs it in a few steps
 
 
-class _Block(NamedTuple):
-    """Many triplets: an anchor makes one with each two of its near rows that differ in kind."""
-
-    E: _Array  # its rows, in coordinates where F is I
-    anchors: _Array  # (a,) places in E
-    near: _Array  # (2, k, a) places in E: k similar rows, and k dissimilar ones
-    found: _Array  # (2, k, a) False where an anchor has fewer than k
-    outside: _Array  # (2, k, a) the part of each distance that lies outside U
-    is_given: bool = False  # by the caller, and not found among neighbours
-
-    def distances(self) -> _Array:
-        """Return the distance from each anchor to each of its near rows."""
-        return _lengths(self.E, self.anchors, self.near) + self.outside
-
-
-def _near_triplets(metric: _Metric, X: Any, samples: list[_Sample], n_jobs: int) -> _Block:
-    """Find each anchor's near rows within its own sample, and join all the samples in one block."""
-    blocks = []
-    offset = 0  # of this sample's rows in the joined E
-    for sample in samples:
-        E, neighbours = _neighbours_under(metric, X, sample, n_jobs)
-        neighbours = neighbours.with_both_kinds()
-        outside = np.zeros(neighbours.near.shape)
-        if metric.U is not None:
-            inside = _lengths(E, neighbours.anchors, neighbours.near)
-            outside = np.where(neighbours.found, neighbours.distances - inside, 0).clip(0)
-        anchors = offset + neighbours.anchors
-        near = offset + neighbours.near
-        blocks.append(_Block(E, anchors, near, neighbours.found, outside))
-        offset += len(E)
-    return _Block(
-        np.concatenate([block.E for block in blocks]),
-        np.concatenate([block.anchors for block in blocks]),
-        np.concatenate([block.near for block in blocks], axis=2),
-        np.concatenate([block.found for block in blocks], axis=2),
-        np.concatenate([block.outside for block in blocks], axis=2),
-    )
-
-
-def _neighbours_under(
-    metric: _Metric, X: Any, sample: _Sample, n_jobs: int
-) -> tuple[_Array, _Neighbours]:
-    """Return a sample's E, and its anchors' neighbours. The part outside U counts too."""
-    rescaled = _rescaled(X[sample.rows], metric.scale)
-    Z = _coordinates(rescaled, metric.U)
-    E = Z @ metric.R
-    if metric.U is None:
-        return _search(E, sample, n_jobs)
-
-    def distances_to(anchors: _Array) -> tuple[_Array, _Array]:
-        D, noise = _compressed_distances_from(E, rescaled, Z, anchors)
-        return D.T, noise
-
-    return E, _neighbours(distances_to, sample, n_jobs)
+def _block_steps(block: _Block, alpha: float) -> _Cycles:
+    """Step on all of a block's triplets, again and again. Yield T: the new metric on E is T T'."""
+    E, anchors, near = block
+    T = np.eye(E.shape[1])
+    while True:
+        weights, updates = _weigh_triplets(_lengths(E, anchors, near), near != anchors)
+        Sp, Sq = _floats(E.T @ _sum_differences(E, anchors, near, weights))
+        T = T @ _block_step(Sp, Sq, alpha)
+        yield T, updates
+        E = _product(block.E, T)
 
 
 def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     """Step on many triplets, in coordinates where M is I. The new M is T T'; return T.
 
-    Summed over the triplets, equation (6) reads ``M^-1 = I + eta (Sp - Sq)``. The rest is not
-    in the paper. One eta would be too large for a direction that many triplets share, and too
-    small for the others. So each direction is measured against its own scatter in
-    ``S = (Sp + Sq) / 2``, which turns Sp - Sq into a G with eigenvalues between -2 and 2. Many
-    small steps (6) on G then multiply up to ``M = exp(-2 alpha G)``, which is always definite.
+    Sp and Sq are the weighted sums of pp' and of qq'. Summed over the triplets, equation (6) reads
+    ``M^-1 = I + eta (Sp - Sq)``. The rest is not in the paper. One eta would be too large for a
+    direction that many triplets share, and too small for the others. So each direction is
+    measured against its own scatter in ``S = (Sp + Sq) / 2``, which turns Sp - Sq into a G with
+    eigenvalues between -2 and 2. Many small steps (6) on G then multiply up to
+    ``M = exp(-2 alpha G)``, which is always definite.
     """
-    d = len(Sp)
     Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _NEGLIGIBLE))  # only the shapes count
     scatter, axes = np.linalg.eigh((Sp + Sq) / 2)
     scatter = scatter.clip(0)  # rounding may have left one below
@@ -1399,13 +1235,13 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     # G and T are written along the axes of S. The last line turns T back.
     whitening = axes / np.sqrt(scatter)
     G = whitening.T @ (Sp - Sq) @ whitening
-    T = np.linalg.matrix_power(np.eye(d) - alpha * G / _PARTS, _PARTS)  # near exp(-alpha G)
+    T = np.linalg.matrix_power(np.eye(len(G)) - alpha * G / _PARTS, _PARTS)  # near exp(-alpha G)
     T *= np.sqrt(scatter.sum() / (scatter @ _squared_norms(T)))  # near rows stay as near
     return axes @ T
 
 
-def _weigh_triplets(D: _Array, block: _Block) -> _Array:
-    """Return the size of the loss's slope in each of the distances D.
+def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, int]:
+    """Return the size of the loss's slope in each distance of a block, and the violated triplets.
 
     Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft. With P and Q an anchor's
     distances to its similar and dissimilar rows, in its own unit, these vote on its class:
@@ -1417,95 +1253,36 @@ def _weigh_triplets(D: _Array, block: _Block) -> _Array:
 
     So an anchor counts for little once its margin is met, and for little if it is hopeless.
     The second term goes on drawing similar rows in; its factor `right` is held fixed.
+
+    The unit is the mean distance to the nearer kind of rows, so an anchor far from its class
+    looks hopeless. But a caller's triplet, which has one row of each kind, is meant however far
+    from met it starts. Its unit lies between its two distances, and it is less evidence.
     """
-    unit = _anchor_units(D, block)
-    P, Q = D / unit
-    pro = np.exp(-P / _SOFTNESS) * block.found[_SIMILAR]
-    contra = np.exp((_MARGIN - Q) / _SOFTNESS) * block.found[_DISSIMILAR]
+    k = D.shape[1]
+    mean_P, mean_Q = D.sum(axis=1) / found.sum(axis=1).clip(1)
+    unit = (mean_P + mean_Q) / 2 if k == 1 else mean_P.clip(_LEAST_UNIT * mean_Q, mean_Q)
+    unit[unit == 0] = np.inf  # copies teach nothing
+    P, Q = np.where(found, D / unit, np.inf)
+    pro = np.exp(-P / _SOFTNESS)
+    contra = np.exp((_MARGIN - Q) / _SOFTNESS)
     all_pro = pro.sum(axis=0) + _NEGLIGIBLE
     all_contra = contra.sum(axis=0) + _NEGLIGIBLE
     right = all_pro / (all_pro + all_contra)
     slope = right * (1 - right) / (right + _DOUBT)
 
-    weights = np.empty(D.shape)
-    weights[_SIMILAR] = pro / all_pro * ((slope + _PULL * right) / unit)
-    weights[_DISSIMILAR] = contra / all_contra * (slope / unit)
-    return weights * _GIVEN_WEIGHT if block.is_given else weights
-
-
-def _anchor_units(D: _Array, block: _Block) -> _Array:
-    """Return each anchor's unit of distance.
-
-    It is the mean distance to the nearer kind of rows, so an anchor that lies far from its
-    class looks hopeless. A caller's triplet is meant, however far from met it starts. Its
-    unit lies between its two distances, which bounds how badly it can miss, unless they are
-    wild, as a code such as -9999 makes them.
-    """
-    mean_P, mean_Q = D.sum(axis=1, where=block.found) / block.found.sum(axis=1)
-    if block.is_given:
-        between = (mean_P + mean_Q) / 2 + _NEGLIGIBLE
-        return np.minimum(between, _WILD**2 * np.median(between))
-    return np.clip(mean_P, _LEAST_UNIT * mean_Q, mean_Q) + _NEGLIGIBLE
-
-
-def _count_missed(block: _Block) -> int:
-    """Count the triplets that miss their margin."""
-    D = block.distances()
-    rho = _MARGIN * _anchor_units(D, block)
-    P = np.where(block.found[_SIMILAR], D[_SIMILAR], -np.inf)
-    Q = np.where(block.found[_DISSIMILAR], D[_DISSIMILAR], np.inf)
-    return int(np.count_nonzero(Q[:, None] < P + rho))
-
-
-def _inside_gain(weights: _Array, inside: _Array, outside: _Array, alpha: float) -> float:
-    """Take the block step for two directions, inside U and outside it; return their ratio in T.
-
-    Each direction has one number for Sp and one for Sq, and so one G. The ratio would be
-    ``exp(alpha (G_outside - G_inside))``. But the more the part outside drowns the part inside,
-    the less the two G can differ, so their difference is multiplied by those odds. The clip
-    bounds the step.
-    """
-    weighed = weights * np.array([inside, outside])  # (direction, kind, k, anchor)
-    Sp, Sq = weighed.sum(axis=(2, 3)).T
-    Sq_inside, Sq_outside = Sq
-    Sp *= Sq.sum() / (Sp.sum() + _NEGLIGIBLE)
-    G_inside, G_outside = (Sp - Sq) / ((Sp + Sq) / 2 + _FLOOR)
-    odds = Sq_outside / (Sq_inside + _FLOOR)
-    return np.exp(alpha * np.clip(_OUTSIDE_RATE * odds * (G_outside - G_inside), -1, 1))
-
-
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor to each of its near rows."""
-    D = np.empty(near.shape)
-    for a in range(len(anchors)):
-        i = anchors[a]
-        for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
-                total = E.dtype.type(0)
-                for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    total += difference * difference
-                D[kind, nth, a] = total
-    return D
-
-
-def _scatters(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
-    """Return Sp and Sq: the weighted sums of pp' and of qq'."""
-    return (E.T @ _sum_differences(E, anchors, near, weights)).astype(float)
+    weights = np.array([pro / all_pro * (slope + _PULL * right), contra / all_contra * slope])
+    is_violated = Q[:, None] < np.where(found[_SIMILAR], P + _MARGIN, 0)
+    return weights * (k / _NEIGHBOURS / unit), np.count_nonzero(is_violated)
 
 
 @_jit
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
-    sums = np.zeros((2, len(E), E.shape[1]), E.dtype)
-    for a in range(len(anchors)):
-        i = anchors[a]
+    sums = np.zeros((2, len(E), E.shape[1]), np.float32)
+    for a, i in enumerate(anchors):
         for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
-                weight = E.dtype.type(weights[kind, nth, a])
+            for nth, j in enumerate(near[kind, :, a]):
+                weight = np.float32(weights[kind, nth, a])
                 for column in range(E.shape[1]):
                     difference = weight * (E[i, column] - E[j, column])
                     sums[kind, i, column] += difference
@@ -1515,332 +1292,162 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 
 # ---- The check: hold rows out, learn, score, choose
 
-_STRENGTHS = (0, 0.4, 0.7, 1, 1.4)  # finer ones could not be told apart
+_STRENGTHS = np.array([0, 0.4, 0.7, 1, 1.4])  # finer ones could not be told apart
 _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain, and little harm
-_RESUMED_WEIGHT = 1024  # anchors or triplets that an `init` counts as: about one cycle's
 _FOLDS = 4  # so that a run goes without a quarter of the sample
-_LARGEST_CARD = 0.4  # a group with a greater share of the rows would leave too few to learn from
+_CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ONE_FOLD_ROWS = 1024  # above this, one fold has hundreds of queries, and is enough
-_TINY_CLASS = 2  # rows; holding out one of so few would leave no classmate to learn from
-_ERRORS_FOR_LESS = 0.5  # standard errors by which a lower strength must beat the usual one
-_ERRORS_FOR_LESS_OF_A_GAIN = 1  # the same where that clearly helps, lest the seed decide
+_ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
 
-class _Fold(NamedTuple):
-    """One way to hold rows out."""
-
-    is_held_out: _Array  # (n,) True for the rows that are not learned from
-    queries: _Array  # held-out rows, which will search
-    candidates: _Array  # among these rows
-
-
-def _check(
-    X: Any, supervision: _Supervision, start: _Start, plan: _Plan
-) -> tuple[float, list[_Run]]:
-    """Make a run without each fold in turn; return the strength that serves them, and the runs."""
-    classes = supervision.partitions(plan.rng)[0]
-    sample = classes.draw(_COLUMN_ROWS, plan.rng)
-    by_class = _are_mostly_tiny(classes.sizes)
-    folds = _folds(classes, sample, by_class, plan.rng)
-    if _count_queries(folds) < _LEAST_QUERIES:
-        part = _UNCHECKED_STRENGTH
-        if start.is_resumed:
-            part = min(part, len(sample.anchors) / _RESUMED_WEIGHT)
-        if plan.verbose:
-            print(f"{__name__} check: strength {part:.2g}, too few to hold out", file=sys.stderr)
-        return part, []
-
-    # A vote of several neighbours says little where a row has only one classmate.
-    loss = _missed_precision if by_class or plan.strategy == "ranking" else _lost_votes
-    strengths = [strength for strength in _STRENGTHS if strength <= start.most_strength]
-    runs = []
-    losses = []
-    for fold in folds:
-        taught = supervision.without(fold.is_held_out)
-        run = _weigh_and_narrow(X, taught, start, plan)
-        *_, last_cycle = _block_cycles(X, taught, run, plan.max_iter or _CYCLES, plan)
-        run, _ = last_cycle
-        runs.append(run)
-        learned = run.learned()
-        ballot = _ballot(fold, supervision.groups)
-        likeness = supervision.likeness(fold.queries, ballot.rows)
-        losses.append([loss(learned.raised(t), X, ballot, likeness) for t in strengths])
-
-    usual = 0 if start.is_resumed else 1  # or a chain of warm starts would drift by chance
-    return _choose(strengths, usual, np.hstack(losses), plan.verbose), runs
-
-
-def _are_mostly_tiny(sizes: _Array) -> bool:
-    """Tell whether most rows that have a classmate are in tiny classes, as matching pairs are."""
-    sizes = sizes[sizes > 1]
-    return bool(sizes[sizes <= _TINY_CLASS].sum() > sizes.sum() / 2)
-
-
-def _folds(
-    classes: _Classes, sample: _Sample, by_class: bool, rng: np.random.Generator
-) -> list[_Fold]:
-    """Deal the sample into folds like cards. A card is a whole class, a whole group, or a row.
-
-    Held-out rows search among the rows that were learned from. If their whole classes are held
-    out, they search among each other.
-    """
-    n = len(classes.labels)
-    largest_group = np.unique(sample.groups, return_counts=True)[1].max()
-    if by_class:
-        card_of_row = classes.labels
-    elif classes.groups is not None and largest_group <= _LARGEST_CARD * len(sample.rows):
-        card_of_row = classes.groups
-    else:
-        card_of_row = np.arange(n)
-    cards, first_place = np.unique(card_of_row[sample.rows], return_index=True)
-    order = rng.permutation(len(cards))
-    if not by_class:  # deal class by class, so that each fold gets its share of each
-        label_of_card = sample.labels[first_place]
-        order = _sorted_by(label_of_card, order)
-    deck = cards[order]
-
-    anchor_rows = sample.rows[sample.anchors]
-    folds: list[_Fold] = []
-    for number in range(_FOLDS):
-        if n > _ONE_FOLD_ROWS and _count_queries(folds) >= _LEAST_QUERIES:
+def _held_out_strength(
+    Y: _Array, labels: _Labels, is_resumed: bool, options: _Options
+) -> tuple[float, _Array | None]:
+    """Learn without each fold; return the strength that serves the folds, and their mean metric."""
+    losses = np.empty((0, len(_STRENGTHS)))  # a row for each query
+    inverses = []
+    for taught, queries, candidates in _folds(labels, options.rng):
+        *_, (F, _) = _cycles(Y[taught], labels.of(taught), None, _CYCLES, options, _CHECK_SHARE)
+        inverses.append(np.linalg.inv(F))
+        losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
+        if len(Y) > _SAMPLE_ROWS and len(losses) >= _LEAST_QUERIES:  # one fold is enough
             break
-        is_held_out = np.isin(card_of_row, deck[number::_FOLDS])
-        is_candidate = is_held_out if by_class else ~is_held_out
-        queries = anchor_rows[is_held_out[anchor_rows]]
-        candidates = sample.rows[is_candidate[sample.rows]]
-        if len(queries):
-            folds.append(_Fold(is_held_out, queries, candidates))
-    return folds
+    if len(losses) < _LEAST_QUERIES:  # an `init` counts as a sample's worth of rows
+        strength = min(_UNCHECKED_STRENGTH, len(Y) / _SAMPLE_ROWS if is_resumed else 1)
+        _say(options.verbose, f"check: strength {strength:.2g}, too few to hold out")
+        return strength, None
 
+    # Keep the usual strength unless the queries clearly gain from another; then take the best.
+    usual = 0 if is_resumed else 1  # or a chain of warm starts would drift by chance
+    gains = losses[:, usual == _STRENGTHS] - losses
+    errors = np.where(usual > _STRENGTHS, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
+    is_eligible = gains.mean(axis=0) > errors * _standard_error(gains)
+    loss = losses.mean(axis=0)
+    best = np.argmin(np.where(is_eligible | (usual == _STRENGTHS), loss, np.inf))
 
-def _count_queries(folds: list[_Fold]) -> int:
-    return sum(len(fold.queries) for fold in folds)
-
-
-def _ballot(fold: _Fold, groups: _Array | None) -> _Sample:
-    """Make the queries the anchors of a sample in which the candidates are the other class."""
-    rows = np.concatenate([fold.queries, fold.candidates])
-    is_candidate = np.arange(len(rows)) >= len(fold.queries)
-    own_groups = rows if groups is None else groups[rows]
-    return _Sample(rows, is_candidate.astype(int), own_groups, np.flatnonzero(~is_candidate))
-
-
-def _lost_votes(metric: _Metric, X: Any, ballot: _Sample, likeness: _Array) -> _Array:
-    """Return for each query the squared share of its nearest candidates that are unlike it."""
-    _, neighbours = _neighbours_under(metric, X, ballot, n_jobs=1)
-    votes = likeness[ballot.anchors, neighbours.near[_DISSIMILAR]]
-    voted = neighbours.found[_DISSIMILAR]
-    return (1 - votes.sum(axis=0, where=voted) / voted.sum(axis=0).clip(1)) ** 2
-
-
-def _missed_precision(metric: _Metric, X: Any, ballot: _Sample, likeness: _Array) -> _Array:
-    """Return for each query 1 less the average precision of its ranking of the candidates."""
-    count = len(ballot.anchors)  # the candidates come after the queries
-    distances_from = _distance_matrix(_rescaled(X[ballot.rows], metric.scale), metric.F, metric.U)
-    to_all_rows, _ = distances_from(slice(count))
-    D = to_all_rows[:, count:]
-    is_own_group = ballot.groups[:count, None] == ballot.groups[count:]
-    D[is_own_group] = np.inf
-    worth = likeness[:, count:] * ~is_own_group
-    hits = np.take_along_axis(worth, np.argsort(D), axis=1)  # the nearest first
-    precision = hits.cumsum(axis=1) / np.arange(1, hits.shape[1] + 1)
-    return 1 - (hits * precision).sum(axis=1) / (hits.sum(axis=1) + _NEGLIGIBLE)
-
-
-def _choose(strengths: list[float], usual: float, losses: _Array, verbose: bool) -> float:
-    """Keep the usual strength unless the queries speak against it; then take the best.
-
-    `losses` is (strengths, queries), and the first strength is 0.
-    """
-    best = strengths.index(usual)
-    gains = losses[best] - losses
-    mean_gain = gains.mean(axis=1)
-    standard_error = gains.std(axis=1) / np.sqrt(gains.shape[1])
-    usual_clearly_helps = -mean_gain[0] > _ERRORS_FOR_MORE * standard_error[0]
-    for_less = _ERRORS_FOR_LESS_OF_A_GAIN if usual_clearly_helps else _ERRORS_FOR_LESS
-    errors_needed = np.where(np.array(strengths) < usual, for_less, _ERRORS_FOR_MORE)
-    is_clear = mean_gain > errors_needed * standard_error
-    if is_clear.any():
-        best = int(np.argmax(np.where(is_clear, mean_gain, 0)))
-
-    if verbose:
-        print(
-            f"{__name__} check: strength {strengths[best]}, held-out loss "
-            f"{losses[best].mean():.4g}, and {losses[0].mean():.4g} with no learning, "
-            f"on {losses.shape[1]} rows",
-            file=sys.stderr,
+    scores = f"held-out loss {loss[best]:.4g}, and {loss[0]:.4g} with no learning"
+    _say(options.verbose, f"check: strength {_STRENGTHS[best]:g}, {scores}, on {len(losses)} rows")
+    if best == 0 and not options.is_draft:
+        _warn(
+            "learning did not help on held-out rows, so the starting metric is returned, with any "
+            "weights that its columns were given; pass strength=1 to learn all the same"
         )
-    if strengths[best] == 0:
-        message = "learning did not help on held-out rows, so the starting metric is returned"
-        _warn(f"{message}; pass strength=1 to learn all the same", UserWarning)
-    return strengths[best]
+    return _STRENGTHS[best], np.linalg.inv(np.mean(inverses, axis=0))
 
 
-# ---- Weighing the columns, the same in both modules
+def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]]:
+    """Deal a sample into folds like cards; yield the rows to learn from, queries and candidates.
 
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed; each finds better neighbours
-_CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
-_COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
+    A card is a whole group, and its held-out rows search among the others. But if most classes
+    are pairs, that would leave no classmate to learn from. Then a card is a whole class, and the
+    held-out rows search among each other.
+    """
+    classes = labels.partitions(rng)[0]
+    sample = _draw(classes, _SAMPLE_ROWS, rng)
+    sizes = np.bincount(classes)[classes]  # of each row's class
+    by_class = np.sum(sizes == 2) > np.sum(sizes > 2)
+    card = classes if by_class else labels.groups
+    if np.bincount(card).max() >= len(card) / 2:  # such a card would leave too little
+        card = np.arange(len(card))
+    cards, first_places = np.unique(card[sample], return_index=True)
+    suits = classes[sample[first_places]]  # dealt in turn, so that each fold gets some of each
+    deck = cards[np.lexsort((rng.random(len(cards)), suits * ~by_class))]
+    for number in range(_FOLDS):
+        is_out = np.isin(card, deck[number::_FOLDS])
+        queries = sample[is_out[sample] & (sizes[sample] > 1)]
+        candidates = sample[is_out[sample] == by_class]
+        if len(queries) and len(candidates):
+            yield np.flatnonzero(~is_out), queries, candidates
 
 
-def _weigh_columns(
-    X: _Array, samples: list[_Sample], scale: _Array, rate: float, n_jobs: int
+def _losses(
+    Y: _Array, F: _Array, labels: _Labels, queries: _Array, candidates: _Array, options: _Options
 ) -> _Array:
-    """Return a scale that gives more weight to the columns that clearly part the classes.
+    """For each query and strength, return the squared share of its nearest rows that are wrong.
 
-    A useful column makes up more of the distance to an anchor's near dissimilar rows than
-    of that to its similar ones. A t-test over the anchors tells that from chance. With one
-    number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. Each standard error beyond chance changes a scale by `rate`.
+    "ranking" looks at as many rows as a query typically has classmates, and "nearest" at a few.
     """
-    gains = []
-    for sample in samples:
-        E, neighbours = _search(_standardized(X[sample.rows], scale), sample, n_jobs)
-        neighbours = neighbours.with_both_kinds()
-        shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
-        _add_squares(E, neighbours.anchors, neighbours.near, shares)
-        shares /= shares.sum(axis=2, keepdims=True)
-        gains.append(shares[:, _DISSIMILAR] - shares[:, _SIMILAR])
-    gain = np.concatenate(gains)  # (anchors, columns)
-    if not len(gain):
-        return scale
-    standard_error = gain.std(axis=0, dtype=float) / np.sqrt(len(gain))
-    t = gain.mean(axis=0, dtype=float) / (standard_error + _NEGLIGIBLE)
-    evidence = t - t.clip(-_CHANCE, _CHANCE)
-    return scale / np.exp(np.clip(rate * evidence, -_COLUMN_LIMIT, _COLUMN_LIMIT))
+    is_own_group = labels.groups[queries, None] == labels.groups[candidates]
+    partitions = labels.partitions(options.rng)
+    likeness = sum(classes[queries, None] == classes[candidates] for classes in partitions)
+    likeness = likeness * ~is_own_group / len(partitions)
+    most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
+    k = int(np.median(likeness.sum(axis=1)).clip(1, most))
+    values, axes = np.linalg.eigh(F)
+    losses = []
+    for strength in _STRENGTHS:
+        R = axes * values ** (strength / 2)
+        D = _pairwise(_product(Y[queries], R), _product(Y[candidates], R))
+        D[is_own_group] = np.inf
+        is_near = np.partition(D, k - 1)[:, [k - 1]] >= D
+        losses.append((1 - likeness.mean(axis=1, where=is_near)) ** 2)
+    return np.transpose(losses)
 
 
-@_jit
-def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None:
-    """Add each anchor's squared differences from its near rows to sums[anchor, kind, column]."""
-    for a in range(len(anchors)):
-        i = anchors[a]
-        for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
-                for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    sums[a, kind, column] += difference * difference
+# ---- Three kinds of labels, each a way to cut the rows into classes
+
+_BINS = (3, 8)  # the range of how many classes a target's levels span: coarse and fine in turn
+_SAMPLES_WORTH = 2  # several samples hold the rows of this many large ones, at about its cost
+_MOST_SAMPLES = 64  # of a cycle, as each has a fixed cost
 
 
-# ---- The directions that wide rows are learned in, the same in both modules
+class _Labels(NamedTuple):
+    """What is known of the rows."""
 
-_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
-_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
-_LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
+    y: Any
+    cut: Callable[[Any, _Rng], list[_Array]]  # one of the three functions below
+    groups: _Array  # with none given, each row is its own
 
+    def partitions(self, rng: _Rng) -> list[_Array]:
+        """Give each row a class: in one way, or for label sets in several."""
+        return self.cut(self.y, rng)
 
-def _direction_count(X: _Array, most: int) -> int | None:
-    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
-    n, d = X.shape
-    return most if d > min(n, most) else None
+    def of(self, rows: _Array) -> _Labels:
+        return _Labels(self.y[rows], self.cut, self.groups[rows])
 
+    def samples(self, size: int, rng: _Rng, strategy: str = "nearest") -> list[_Sample]:
+        """Draw a sample for each partition or, for "ranking", many of a few rows a class.
 
-def _parting_basis(X: Any, labels: _Array, rank: int, rng: np.random.Generator) -> _Array:
-    """Return the leading directions of rows, sorted by class, whose classes are moved apart.
-
-    They favour the directions in which the classes differ. If the rows number no more than
-    `rank`, they span all the rows' differences.
-    """
-    return _truncated_svd(X, rank, partial(_parted, labels), _LEADING_PASSES, rng)
-
-
-def _parted(labels: _Array, X: _Array) -> _Array:
-    """Centre rows that are sorted by class, and move each class farther out along its mean."""
-    X = _less_its_mean(X)
-    _, starts, sizes = np.unique(labels, return_index=True, return_counts=True)
-    means = np.add.reduceat(X, starts) / sizes[:, None]
-    return X + _PARTING * np.repeat(means, sizes, axis=0)
-
-
-# ---- Three kinds of labels
-
-_BINS = (3, 8)  # classes that a cycle cuts the target into: coarse and fine in turn
-
-
-class _Supervision:
-    """What is known of the rows. Each kind makes classes to learn from, and judges neighbours."""
-
-    def __init__(self, y: Any, groups: _Array | None, rows: _Array | None = None) -> None:
-        self.y = y
-        self.groups = groups
-        self.rows = np.arange(y.shape[0]) if rows is None else rows  # those to learn from
-
-    def partitions(self, rng: np.random.Generator) -> list[_Classes]:
-        """Put the rows into classes, for one cycle: in one way, or in several."""
-        raise NotImplementedError
-
-    def likeness(self, queries: _Array, candidates: _Array) -> _Array:
-        """Tell how right a neighbour each candidate is for each query, from 0 to 1."""
-        raise NotImplementedError
-
-    def draw(self, size: int, rng: np.random.Generator) -> _Sample:
-        return self.partitions(rng)[0].draw(size, rng)
-
-    def without(self, is_held_out: _Array) -> _Supervision:
-        return type(self)(self.y, self.groups, np.flatnonzero(~is_held_out))
-
-
-class _ClassLabels(_Supervision):
-    """y holds each row's class number."""
-
-    def __init__(self, y: _Array, groups: _Array | None, rows: _Array | None = None) -> None:
-        super().__init__(y, groups, rows)
-        self.classes = _Classes(y, groups, self.rows)
-
-    def partitions(self, rng: np.random.Generator) -> list[_Classes]:
-        return [self.classes]
-
-    def likeness(self, queries: _Array, candidates: _Array) -> _Array:
-        return (self.y[queries, None] == self.y[candidates]).astype(float)
-
-
-class _Target(_Supervision):
-    """y holds the level of each row's regression target, between 0 and 1."""
-
-    def partitions(self, rng: np.random.Generator) -> list[_Classes]:
-        """Cut the target at new places."""
-        bins = self.y * rng.uniform(*_BINS) + rng.random()
-        return [_Classes(bins.astype(np.int64), self.groups, self.rows)]
-
-    def likeness(self, queries: _Array, candidates: _Array) -> _Array:
-        return 1 - np.abs(self.y[queries, None] - self.y[candidates])
-
-
-class _LabelSets(_Supervision):
-    """y is a sparse (n, labels) matrix of 0 and 1."""
-
-    def partitions(self, rng: np.random.Generator) -> list[_Classes]:
-        """Shuffle the labels and cut them into runs; a run's combinations are classes.
-
-        A run ends where it holds one label a row on average. That is a few common labels,
-        many rare ones, or all of a one-hot y. A longer run would leave few rows a classmate.
+        An anchor's nearest classmates among so few are typical ones. So the same step learns to
+        bring its whole class before the others.
         """
-        n, label_count = self.y.shape
-        shuffled = self.y.tocsc()[:, rng.permutation(label_count)]
-        ones_so_far = np.cumsum(shuffled.sum(axis=0))
-        run_of_label = np.maximum(ones_so_far - 1, 0) // n
-        partitions = []
-        for run in np.unique(run_of_label)[:_MOST_SAMPLES]:
-            labels = _combinations(shuffled[:, np.flatnonzero(run_of_label == run)])
-            partitions.append(_Classes(labels, self.groups, self.rows))
-        return partitions
-
-    def likeness(self, queries: _Array, candidates: _Array) -> _Array:
-        """Return the share of two rows' labels that both have; 1 if neither has any."""
-        first = self.y[queries]
-        second = self.y[candidates]
-        both = (first @ second.T).toarray()
-        either = first.sum(axis=1)[:, None] + second.sum(axis=1) - both
-        return np.where(either > 0, both / np.maximum(either, 1), 1)
+        partitions = self.partitions(rng)
+        room = _SAMPLES_WORTH * size
+        count = len(partitions)
+        each = min(size, room // count)
+        if strategy == "ranking":
+            each = min(size, _HAND * len(np.unique(partitions[0])))
+            count = min(room // each, _MOST_SAMPLES)
+        samples = []
+        for number in range(count):
+            classes = partitions[number % len(partitions)]
+            rows = _draw(classes, each, rng)
+            samples.append(_Sample(rows, classes[rows], self.groups[rows]))
+        return samples
 
 
-def _combinations(Y: Any) -> _Array:
-    """Number the different rows of a 0/1 matrix."""
-    keys = np.random.default_rng(0).random(Y.shape[1])  # equal sums of these mean equal rows
-    return _encode(Y @ keys)[0]
+def _cut_classes(classes: _Array, rng: _Rng) -> list[_Array]:
+    return [classes]
+
+
+def _cut_target(levels: _Array, rng: _Rng) -> list[_Array]:
+    """Cut a regression target's levels at new places."""
+    return [(levels * rng.uniform(*_BINS) + rng.random()).astype(int)]
+
+
+def _cut_label_sets(y: Any, rng: _Rng) -> list[_Array]:
+    """Shuffle the labels of a 0/1 matrix and cut them into runs; a run's combinations are classes.
+
+    A run ends where it holds one label a row on average. That is a few common labels, many rare
+    ones, or all of a one-hot y. A longer run would leave few rows a classmate.
+    """
+    n, label_count = y.shape
+    shuffled = y[:, rng.permutation(label_count)]
+    run_of_label = (np.cumsum(shuffled.sum(axis=0)) - 1).clip(0) // n
+    keys = rng.random(label_count)  # equal sums of these mean equal combinations
+    runs = np.unique(run_of_label)[:_MOST_SAMPLES]
+    return [_encode(shuffled @ (keys * (run_of_label == run)))[0] for run in runs]
 
 
 def _levels(target: _Array) -> _Array:
@@ -1849,115 +1456,329 @@ def _levels(target: _Array) -> _Array:
     The second rank gives room to rare values beside one that most rows share, such as 0.
     """
     values, value_of_row, counts = np.unique(target, return_inverse=True, return_counts=True)
-    if len(values) < 2:
-        raise ValueError(f"y needs at least 2 different values; all are {target[0]}")
+    _require(len(values) > 1, "y", "at least 2 different values", values.tolist())
     among_rows = (np.cumsum(counts) - counts / 2) / len(target)
     among_values = np.linspace(0, 1, len(values))
     return ((among_rows + among_values) / 2)[value_of_row]
 
 
-# ---- The start from given pairs, the same in both modules
+# ---- Preparing the rows, the same in both modules
 
-_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter; finer ones gain nothing
+_POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of more
+_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
+_WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
+_COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
+_COLUMN_ROWS = 1280  # of a sample that weighs them; with fewer, faint columns are missed
+_CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
+_COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further standard error,
+_COLUMN_LIMIT = 0.3  # up to this in a round
+_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
+_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
+_LEADING_PASSES = 2  # of the SVD that finds those directions; they need not be exact
+_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
+
+
+class _Start(NamedTuple):
+    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
+
+    scale: _Array
+    R: _Array | None = None  # the root of a caller's `init`; None stands for I
+    U: _Array | None = None
+    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
+    weighs_columns: bool = False
+    is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
+
+    def coordinates(self, Z: Any) -> _Array:
+        """Map rescaled rows to where this metric is the Euclidean one."""
+        for basis in self.U, self.R:
+            if basis is not None:
+                Z = _product(Z, basis)
+        return Z
+
+
+def _tame(X: Any, scale: _Array) -> Any:
+    """Centre and rescale rows to a typical length of 1, with wild values put at the centre.
+
+    Float32 then holds them, and nothing later need guard against a huge cell.
+    """
+    Z = _rescaled(X, scale)
+    squares = (Z * Z).sum(axis=1)
+    if squares.any():
+        Z /= np.sqrt(np.median(squares[squares > 0]))
+    Z[abs(Z) > _WILD] = 0
+    return Z.astype(np.float32)
+
+
+def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
+    """Give more weight to the columns that clearly part the classes, and less to others.
+
+    A useful column makes up more of the distance to an anchor's near dissimilar rows than
+    of that to its similar ones. A t-test over the anchors tells that from chance. With one
+    number a column to learn, it finds a few real columns among many, where a full matrix
+    would fit the noise first.
+    """
+    weights = np.ones(Z.shape[1], np.float32)
+    for _ in range(_COLUMN_ROUNDS):
+        gains = []
+        for sample in labels.samples(_COLUMN_ROWS, options.rng):
+            block = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
+            shares = _squares_by_column(*block)
+            shares /= shares.sum(axis=2, keepdims=True)
+            gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
+        gain = np.concatenate(gains)  # (anchors, columns)
+        if len(gain):
+            t = gain.mean(axis=0) / (_standard_error(gain) + _NEGLIGIBLE)
+            change = _COLUMN_RATE * _beyond(t, _CHANCE)
+            weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
+    return weights
+
+
+@_jit
+def _squares_by_column(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Sum each anchor's squared differences from its near rows: (kind, anchor, column)."""
+    sums = np.zeros((2, len(anchors), E.shape[1]), np.float32)
+    for a, i in enumerate(anchors):
+        for kind in range(2):
+            for j in near[kind, :, a]:
+                for column in range(E.shape[1]):
+                    sums[kind, a, column] += (E[i, column] - E[j, column]) ** 2
+    return sums
+
+
+def _standard_error(values: _Array) -> _Array:
+    """Return the standard error of each column's mean."""
+    return values.std(axis=0).astype(float) / np.sqrt(len(values))
+
+
+def _beyond(evidence: _Array, chance: float) -> _Array:
+    """Keep only the part of some evidence that lies beyond chance, on either side of 0."""
+    return evidence - evidence.clip(-chance, chance)
+
+
+def _direction_count(X: _Array, most: int) -> int | None:
+    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
+    n, d = X.shape
+    return most if d > min(n, most) else None
+
+
+def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
+    """Give a start its U, if it needs one: the leading directions once classes are moved apart."""
+    if start.rank is None:
+        return start
+    rows = _draw(classes, _ENOUGH_ROWS, rng)
+    _, firsts, sizes = np.unique(classes[rows], return_index=True, return_counts=True)
+
+    def parted(A: _Array) -> _Array:
+        A = _less_its_mean(A)
+        means = np.add.reduceat(A, firsts) / sizes[:, None]
+        return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
+
+    return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
+
+
+def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
+    """Return the factor by which F must grow, lest the distance outside U drown it."""
+    whole = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2)
+    outside = whole - Y.var(axis=0).sum()
+    inside = np.sum(np.cov(Y.T, bias=True, dtype=Y.dtype) * F)
+    return max(_INSIDE * outside / (inside + _NEGLIGIBLE), 1)
+
+
+# ---- Given triplets
+
+_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose; more gain little
+_ERRORS_FOR_STEPS = 1.5  # standard errors by which more steps must beat fewer
+_FULL_STEP_TRIPLETS = 400  # fewer take a shorter step, since one wrong answer would rule it
+
+
+def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) -> Any:
+    """Start from what the triplets' pairs say, and take block steps on all the triplets."""
+    rng = options.rng
+    pool, triplets = _pool_of_given(np.unique(triplets, axis=0), len(X), rng)
+    Z = _tame(X[pool], start.scale)
+    similar = triplets[:, :2]  # a view, so that redrawing it changes the triplets
+    dissimilar = triplets[:, ::2]
+    Y = start.coordinates(Z)
+    is_mined = _share_nearer(Y, similar, dissimilar, rng) < _MINED
+    if is_mined:
+        similar[:] = _redrawn(similar, dissimilar, len(Z), rng)
+
+    weights = np.ones(1)
+    R = np.eye(Y.shape[1])
+    if start.R is None:  # an `init` takes the place of the closed form
+        weights, start, F = _closed_form(Z, similar, dissimilar, start, rng)
+        Y = start.coordinates(Z * weights)
+        R = _root(F)
+    E = _product(Y, R)
+    alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
+    count = options.max_iter or (1 if is_mined else _held_out_steps(E, triplets, alpha, rng))
+    _say(options.verbose, f"triplets: {'mined' if is_mined else 'not mined'}, steps {count}")
+    steps = islice(_block_steps(_given_block(E, triplets), alpha), count)
+
+    def result(T: _Array, strength: float | None = options.strength) -> Any:
+        return _in_callers_units(start, weights, R @ T @ T.T @ R.T, strength)
+
+    T = _run(steps, result, options)
+    if options.strength is not None or _is_sound(_product(E, T), similar, "strength=1", rng):
+        return result(T)
+    return result(T, strength=0)
+
+
+def _given_block(E: _Array, triplets: _Array) -> _Block:
+    """Make each triplet an anchor with one row of each kind."""
+    places = triplets.T.copy()
+    return _Block(E, places[0], places[1:, None].copy())
+
+
+def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int:
+    """Step without some rows' triplets; return the fewest steps that serve those about the best."""
+    is_out = (rng.random(len(E)) < 1 / _FOLDS)[triplets]
+    taught = triplets[~is_out[:, 0] & ~is_out[:, 1]]
+    held_out = _at_most(triplets[is_out[:, 0]], _ENOUGH_ROWS, rng)
+    if min(len(taught), len(held_out)) < _LEAST_QUERIES:
+        return 1
+    steps = list(islice(_block_steps(_given_block(E, taught), alpha), _GIVEN_STEPS[-1]))
+    met = np.empty((len(held_out), len(_GIVEN_STEPS)))
+    for column, count in enumerate(_GIVEN_STEPS):
+        T, _ = steps[count - 1]
+        P, Q = _lengths(*_given_block(_product(E, T), held_out))
+        met[:, column] = P < Q
+    shortfall = met[:, [met.mean(axis=0).argmax()]] - met
+    is_about_best = shortfall.mean(axis=0) <= _ERRORS_FOR_STEPS * _standard_error(shortfall)
+    return _GIVEN_STEPS[is_about_best.argmax()]  # the first such
+
+
+# ---- What given pairs say, the same in both modules
+#
+# `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
+
+_MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
+_CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
+_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
+_LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
+_FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter, to choose among
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
-_MOST_EXCESS = 0.2  # no trust is left at this excess; the paper's boundary triplets show more
 
 
-def _start_from_pairs(
-    X: _Array,
-    similar: _Array,
-    dissimilar: _Array,
-    scale: _Array,
-    weighs_columns: bool,
-    rank: int | None,
-    rng: np.random.Generator,
-) -> tuple[_Array, _Array | None, _Array]:
-    """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
+def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
+    """Return the rows that were judged and some others, and the judgements as places among them."""
+    pool = np.union1d(given, _at_most(np.arange(n), _ENOUGH_ROWS, rng))
+    return pool, np.searchsorted(pool, given)
 
-    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U. The rows
-    of P and Q are here the differences p of similar pairs, and q of dissimilar ones.
+
+def _differences(E: _Array, pairs: _Array) -> _Array:
+    return E[pairs[:, 0]] - E[pairs[:, 1]]
+
+
+def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
+    """Return the chance that one of the first pairs is nearer than one of the second."""
+    P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
+    Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
+    return np.mean(_squared_norms(P) < _squared_norms(Q))
+
+
+def _any_pairs(n: int, rng: _Rng) -> _Array:
+    return rng.integers(n, size=(_ENOUGH_ROWS, 2))
+
+
+def _redrawn(similar: _Array, dissimilar: _Array, n: int, rng: _Rng) -> _Array:
+    """If the similar pairs join up into classes, give each first row any classmate as its second.
+
+    Pairs that were mined for being hard teach the opposite of the metric that mined them. The
+    classes that they reveal have no such bias.
     """
-    rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
-    lengths = _squared_norms(rows)
-    typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
-    rows /= typical
-    tame_rows = rows[_are_tame(rows)]
-    strangers = np.sqrt(2) * _less_its_mean(tame_rows)  # have the scatter of random differences
-    similar, P = _tame_differences(X, similar, scale * typical, rng)
+    links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
+    _, classes = connected_components(links)
+    first, second = classes[dissimilar.T]
+    if np.mean(first == second) > _CONFLICTS:
+        return similar
+    order = np.argsort(classes, kind="stable")
+    anchors = similar[:, 0]
+    starts = np.searchsorted(classes[order], classes[anchors])
+    sizes = np.bincount(classes)[classes[anchors]]
+    places = np.argsort(order)[anchors] - starts  # of the anchors in their classes
+    others = (places + rng.integers(1, sizes.clip(2))) % sizes
+    return np.column_stack([anchors, order[starts + others]])
 
-    if weighs_columns and P.any():
-        _, Q = _tame_differences(X, dissimilar, scale * typical, rng)
-        weights = _column_weights(P, Q if len(Q) else strangers)
-        scale = scale / weights
-        P *= weights
-        strangers *= weights
 
-    U = None
-    if rank is not None:
-        U = _truncated_svd(strangers, rank, _less_its_mean, _LEADING_PASSES, rng)
-        P = P @ U
-        strangers = strangers @ U
+def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
+    """Tell whether learning brought the similar pairs nearer than random ones; warn if not."""
+    if _share_nearer(E, similar, _any_pairs(len(E), rng), rng) >= _SOUND:
+        return True
+    _warn(
+        "even after learning, the similar rows are hardly nearer than random ones, so the starting "
+        "metric is returned. Similar and dissimilar may be swapped, or many may be wrong answers; "
+        f"pass {keyword} to learn all the same"
+    )
+    return False
+
+
+def _closed_form(
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
+) -> tuple[_Array, _Start, _Array]:
+    """Return the columns' weights, the start with its U, and a metric F on its coordinates.
+
+    Small steps cannot turn the axes on a few judgements, so the steps begin from these.
+    """
+    similar = rng.permutation(_at_most(similar, _ENOUGH_ROWS, rng))
+    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
+    weights = np.ones(Z.shape[1], np.float32)
+    if start.weighs_columns:
+        weights = _pair_weights(_differences(Z, similar), _differences(Z, dissimilar))
+    Z = Z * weights
+    start = _with_directions(start, Z, np.zeros(len(Z), int), rng)
+    Y = start.coordinates(Z)
 
     # A pair follows from the ones before it, in part, unless it brings a new row.
     _, first_entries = np.unique(similar, return_index=True)
     independent = np.unique(first_entries // 2)  # a pair is two entries
-    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
-    return scale, U, _power(_contrast(P, independent, strangers), power)
+    strangers = np.sqrt(2) * _less_its_mean(_at_most(Y, _ENOUGH_ROWS, rng))
+    F = _contrast(_differences(Y, similar), independent, _differences(Y, dissimilar), strangers)
+    return weights, start, _power(F, _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights)))
 
 
-def _differences(X: _Array, pairs: _Array) -> _Array:
-    return _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
-
-
-def _tame_differences(
-    X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
-) -> tuple[_Array, _Array]:
-    """Return some of the pairs that are tame, in random order, and their rescaled differences."""
-    pairs = rng.permutation(_at_most(pairs, _ENOUGH_ROWS, rng))
-    Z = _differences(X, pairs) / scale
-    is_tame = _are_tame(Z)
-    return pairs[is_tame], Z[is_tame]
-
-
-def _are_tame(Z: _Array) -> _Array:
-    """Tell which rows are not far longer than 1, as a code such as -9999 makes them."""
-    return _squared_norms(Z) <= _WILD**2
-
-
-def _column_weights(P: _Array, Q: _Array) -> _Array:
+def _pair_weights(P: _Array, Q: _Array) -> _Array:
     """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    least = _LEAST_DIFFERENCE * (np.mean(P**2) + np.mean(Q**2)) / 2 + _NEGLIGIBLE
-    evidence = np.log((np.mean(Q**2, axis=0) + least) / (np.mean(P**2, axis=0) + least))
-    chance = _CHANCE * np.sqrt(2 / len(P) + 2 / len(Q))  # the root is its standard error
-    evidence -= evidence.clip(-chance, chance)
-    return np.exp(evidence / 2)
+    in_P = np.mean(P**2, axis=0, dtype=float)
+    in_Q = np.mean(Q**2, axis=0, dtype=float)
+    least = _LEAST_SPREAD * np.mean([in_P, in_Q]) + _NEGLIGIBLE
+    evidence = np.log((in_Q + least) / (in_P + least))
+    standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
+    return np.exp(_beyond(evidence, _CHANCE * standard_error) / 2, dtype=np.float32)
 
 
-def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
-    """Return a metric that stresses where strangers differ more than similar rows do.
+def _contrast(P: _Array, independent: _Array, Q: _Array, strangers: _Array) -> _Array:
+    """Return a metric that stresses where random pairs differ more than similar ones do.
 
-    With Sp the scatter of the similar differences P and S that of the strangers', it is
-    the positive part of ``Sp^-1 - S^-1``, divided by `_EUCLIDEAN_SHARE` and added to I. Sp is
-    shrunk toward its mean variance, as far as the `independent` rows of P ask.
+    With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. Sp is shrunk toward its mean
+    variance, as far as the `independent` rows of P ask.
     """
     identity = np.eye(P.shape[1])
-    if len(independent) < 2 or not P.any() or not strangers.any():
+    if len(independent) < 2 or not P.any():
         return identity
-    span = _leading_directions(strangers.T @ strangers, len(identity))  # where rows differ at all
+    spread, span = _scatter(strangers)
+    span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
     P = P @ span
     variances, axes = _scatter(P)
     variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
-    spread, directions = _scatter(strangers @ whitening)
-    positive_part = 1 - 1 / spread.clip(1)  # of Sp^-1 - S^-1, along those directions
-    L = whitening @ directions * np.sqrt(positive_part)
-    return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
+    spread, axes = _scatter(strangers @ whitening)
+    directions = whitening @ axes
+
+    # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
+    shown = np.mean((Q @ directions) ** 2, axis=0) / spread
+    spread *= np.minimum(shown / (np.median(shown) + _NEGLIGIBLE), 1)
+    positive_part = 1 - 1 / spread.clip(1)
+    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
+    return identity + directions * stress @ directions.T
 
 
 def _scatter(Z: _Array) -> tuple[_Array, _Array]:
     """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    Z = _floats(Z)
     variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
     return variances.clip(0) + _NEGLIGIBLE, axes
 
@@ -1980,270 +1801,61 @@ def _best_shrinkage(P: _Array) -> float:
     return _SHRINKAGES[np.argmin(costs)]
 
 
-def _trust_in_pairs(
-    X: _Array,
-    similar: _Array,
-    dissimilar: _Array,
-    scale: _Array,
-    R: _Array | None,
-    rng: np.random.Generator,
-) -> tuple[float, float]:
-    """Tell how far to trust the similar pairs and the dissimilar ones, each from 0 to 1.
-
-    Pairs that were mined for being hard teach the opposite of the metric that mined them. They
-    show under the starting metric, ``R R'`` on `X / scale`. Mined dissimilar pairs are nearer
-    than the similar ones. If the similar ones were mined too, then so are random pairs.
-    """
-    if not len(similar) or not len(dissimilar):
-        return 1.0, 1.0
-    similar = _at_most(similar, _ENOUGH_ROWS, rng)
-    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
-    shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
-    lengths = []
-    for pairs in (similar, dissimilar, shuffled):
-        Z = _differences(X, pairs) / scale
-        lengths.append(_squared_norms(Z if R is None else Z @ R))
-    P, Q, at_random = lengths
-
-    rows = len(np.union1d(similar, dissimilar))  # more pairs than this are no further evidence
-    chance = _CHANCE * np.sqrt(1 / min(len(P), rows) + 1 / min(len(Q), rows)) / 2
-    in_dissimilar = _trust(P, Q, chance)
-    return max(_trust(P, at_random, chance), in_dissimilar), in_dissimilar
-
-
-def _trust(P: _Array, Q: _Array, chance: float) -> float:
-    """Return 1, or less if a greater share of the distances Q than of P lies below some bound.
-
-    The largest such excess is Kolmogorov and Smirnov's. Only what is beyond `chance` counts.
-    """
-    share_of_Q = np.arange(1, len(Q) + 1) / len(Q)
-    share_of_P = np.searchsorted(np.sort(P), np.sort(Q), side="right") / len(P)
-    excess = np.max(share_of_Q - share_of_P) - chance
-    return float(np.clip(1 - excess / _MOST_EXCESS, 0, 1))
-
-
-# ---- Given triplets
-
-_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose; more gain little
-_MINED_STEPS = (0, 1)  # the same for mined triplets, which a second step begins to overfit
-_ERRORS_FOR_STEPS = 1.5  # standard errors by which more steps must beat fewer
-
-
-def _fit_given(
-    X: _Array,
-    triplets: _Array,
-    start: _Start,
-    strength: float | None,
-    plan: _Plan,
-) -> _Array:
-    """Start from what the triplets' pairs say, and take block steps on all the triplets."""
-    similar = triplets[:, :2]
-    dissimilar = triplets[:, ::2]
-    in_similar, in_dissimilar = _trust_in_pairs(
-        X, similar, dissimilar, start.scale, start.R, plan.rng
-    )
-    if strength is None:
-        strength = in_similar
-
-    if start.is_resumed:
-        origin = metric = start.metric()
-    else:
-        scale, U, F = _start_from_pairs(
-            X, similar, dissimilar, start.scale, start.weighs_columns, start.rank, plan.rng
-        )
-        origin = start.metric(U)
-        metric = _Metric(scale, _root(F), U).rescaled_like(origin)
-
-    steps = plan.max_iter or _held_out_steps(metric, X, triplets, in_dissimilar < 1, plan)
-    stepped = _block_steps(metric, _given_block(metric, X, triplets), steps, plan.block_alpha)
-    for number in range(1, steps + 1):
-        before = metric
-        metric = next(stepped)
-        if plan.report.is_wanted:
-            missed = _count_missed(_given_block(before, X, triplets))
-            result = start.result(_Learned(origin, metric), strength)
-            if plan.report.stops(number, result, missed):
-                break
-    return start.result(_Learned(origin, metric), strength)
-
-
-def _given_block(metric: _Metric, X: _Array, triplets: _Array) -> _Block:
-    """Make each triplet an anchor with one row of each kind."""
-    rows, places = np.unique(triplets, return_inverse=True)
-    places = places.reshape(-1, 3)  # of each triplet's three in `rows`
-    anchors = places[:, 0].copy()
-    near = places[:, 1:].T.reshape(2, 1, -1).copy()  # (kind, k, anchor), with k = 1
-    rescaled = _rescaled(X[rows], metric.scale)
-    Z = _coordinates(rescaled, metric.U)
-    outside = np.zeros(near.shape)
-    if metric.U is not None:
-        outside = (_lengths(rescaled, anchors, near) - _lengths(Z, anchors, near)).clip(0)
-    return _Block(Z @ metric.R, anchors, near, np.ones(near.shape, bool), outside, is_given=True)
-
-
-def _held_out_steps(
-    metric: _Metric, X: _Array, triplets: _Array, is_mined: bool, plan: _Plan
-) -> int:
-    """Step without some rows' triplets; return the fewest steps that serve those about the best.
-
-    Each held-out triplet also judges with the dissimilar row of another. If its own was mined it
-    judges only so, as any step away from the metric that did the mining would look good. The
-    start has seen the judges, which favours few steps.
-    """
-    choices = _MINED_STEPS if is_mined else _GIVEN_STEPS
-    row_is_held_out = plan.rng.random(len(X)) < 1 / _FOLDS
-    is_held_out = row_is_held_out[triplets]
-    taught = triplets[~is_held_out[:, 0] & ~is_held_out[:, 1]]
-    own = _at_most(triplets[is_held_out[:, 0]], _ENOUGH_ROWS, plan.rng)
-    if min(len(taught), len(own)) < _LEAST_QUERIES:
-        return choices[0]
-    shuffled = np.column_stack([own[:, :2], plan.rng.permutation(own[:, 2])])
-    judges = shuffled if is_mined else np.vstack([own, shuffled])
-
-    stepped = _block_steps(metric, _given_block(metric, X, taught), choices[-1], plan.block_alpha)
-    met = []
-    for number, candidate in enumerate(chain([metric], stepped)):
-        if number in choices:
-            D = _given_block(candidate, X, judges).distances()
-            met.append(D[_SIMILAR, 0] < D[_DISSIMILAR, 0])
-    best = np.argmax(np.mean(met, axis=1))
-    shortfall = met[best] - np.array(met, float)
-    standard_error = shortfall.std(axis=1) / np.sqrt(len(judges))
-    is_about_best = shortfall.mean(axis=1) <= _ERRORS_FOR_STEPS * standard_error
-    return choices[np.argmax(is_about_best)]  # the first such
-
-
 # ---- Streams
 
-_RESERVOIR = 3072  # earlier rows that a stream remembers: a few samples' worth
-_ROWS_PER_CYCLE = 4096  # a larger chunk gets several cycles, or most of it would go unseen
-_LEAST_BATCH = 256  # rows that pay for a cycle; smaller chunks are joined,
-_BATCH_DIVISOR = 16  # but only up to the rows so far over this, so that a short stream has cycles
+_BATCH_DIVISOR = 16  # small chunks are joined, up to the rows so far over this,
+_SVD_BATCH = 256  # but for the incremental SVD to no more than this
 
 
-class _StreamTable(NamedTuple):
-    """What one cycle of a stream learns from: a batch of new rows, and the reservoir."""
+def _fit_stream(chunks: Iterable[Any], fit_pool: Callable[..., Any], options: _Options) -> Any:
+    """Fill the pool, and fit it. If someone listens, also fit and report each pool on the way."""
+    seed = options.rng.integers(2**63)  # of every fit, so that the last report shows the result
+    for iteration, (X, y, extremes) in enumerate(_pools(chunks, options.rng), 1):
+        if options.report:
+            cycles: list[_Progress] = []
+            draft = options._replace(
+                rng=_check_seed(seed), verbose=False, report=cycles.append, is_draft=True
+            )
+            metric = fit_pool(X, _encode(y)[0], extremes, draft)
+            if options.report(cycles[-1]._replace(iteration=iteration)):
+                return metric
+    final = options._replace(rng=_check_seed(seed), report=None)
+    return fit_pool(X, _check_classes(y, len(y)), extremes, final)
 
-    X: Any
-    supervision: _ClassLabels
-    scale: _Array | None  # of all the rows so far; None unless the columns are rescaled
-    is_whole: bool  # no row of the stream has been forgotten yet
 
+def _pools(chunks: Iterable[Any], rng: _Rng) -> Iterator[tuple[Any, _Array, _Array]]:
+    """After each batch, yield the pool's X and y, and the extremes of each column so far.
 
-def _fit_stream(
-    tables: Iterable[_StreamTable], start: _Start, init: Any, strength: float | None, plan: _Plan
-) -> Any:
-    """Make a cycle on each table, and return the plain mean of the cycles.
-
-    A mean of inverses would never forget what a few first rows had crushed.
+    Each row gets a random key. The classes share the pool evenly, and keep their lowest keys.
     """
-    kept_strength = 1 if strength is None else strength
-    origin = start.metric()
-    metric = origin
-    mean_F = origin.F
-    weight = _RESUMED_WEIGHT if start.is_resumed else 1  # of that mean, in anchors
-
-    for cycle, table in enumerate(tables, 1):
-        if table.scale is not None:
-            scale = table.scale if init is None else _resumed_scale(init, table.scale)[0]
-            origin = origin._replace(scale=scale)
-            metric = metric._replace(scale=scale)
-        if cycle > _CYCLES:
-            metric = _Learned(origin, metric).raised(_MEMORY)
-        sample = table.supervision.draw(_SAMPLE_ROWS, plan.rng)
-        block = _near_triplets(metric, table.X, [sample], plan.n_jobs)
-        *_, metric = _block_steps(metric, block, _STEPS, plan.block_alpha)
-        weight += len(sample.anchors)
-        mean_F = mean_F + (metric.F - mean_F) * len(sample.anchors) / weight
-
-        if plan.report.is_wanted:
-            mean = metric._replace(R=_root(mean_F))
-            result = start.result(_Learned(origin, mean), kept_strength)
-            if plan.report.stops(cycle, result, _count_missed(block)):
-                return result
-
-    # A fit to the reservoir says little of a longer stream, whose mean holds far more rows.
-    if strength is None and table.is_whole and not start.is_resumed:
-        start = start._replace(scale=origin.scale, most_strength=1)
-        kept_strength, _ = _check(table.X, table.supervision, start, plan.for_check())
-    mean = metric._replace(R=_root(mean_F))
-    return start.result(_Learned(origin, mean), kept_strength)
-
-
-def _stream_tables(
-    chunks: Iterable[tuple[Any, _Array]], rescale: bool, rng: np.random.Generator
-) -> Iterator[_StreamTable]:
-    """Join each batch to a reservoir of earlier rows, and yield that once for each cycle."""
-    reservoir: list[tuple[Any, _Array]] = []
-    keys = np.empty(0)  # a random number for each row, which decides whether it stays
-    running_scale = _RunningScale()
-    rows_seen = 0
-    is_learnable = False
-    has_warned = False
-
-    for batch_X, batch_y in _batches(chunks):
-        X, y = _join([*reservoir, (batch_X, batch_y)])
-        labels, names = _encode(y)
-        if _are_measurements(labels, names):
-            _check_classes(y, len(y))  # refuses them
-        if 1 < len(names) < len(y):
-            is_learnable = True
-        if is_learnable and not has_warned:
-            has_warned = _warn_of_odd_labels(names)
-
-        rows_seen += len(batch_y)
-        scale = running_scale.add(batch_X, rng) if rescale else None
-        table = _StreamTable(X, _ClassLabels(labels, None), scale, is_whole=rows_seen == len(y))
-        for _ in range(0, len(batch_y), _ROWS_PER_CYCLE):
-            yield table
-
-        keys = np.append(keys, rng.random(len(batch_y)))
-        kept = _evenly_by_class(labels, keys, _RESERVOIR)
-        reservoir = [(X[kept], y[kept])]
+    pool: list[tuple[Any, _Array]] = []
+    keys = np.empty(0)
+    extremes: Any = []
+    for batch in _batches(chunks, _ENOUGH_ROWS):
+        X, y = _join([*pool, batch])
+        if not sparse.issparse(X):
+            bounds = np.vstack([*extremes, batch[0]])
+            extremes = np.array([bounds.min(axis=0), bounds.max(axis=0)])
+        keys = np.append(keys, rng.random(len(y) - len(keys)))
+        classes, _ = _encode(y)
+        order = np.lexsort((keys, classes))
+        firsts = np.searchsorted(classes[order], classes[order])  # of each row's class
+        hand = (np.arange(len(y)) - firsts) // _HAND
+        class_key = keys[order[firsts]]  # decides among the classes, if they are too many
+        kept = np.sort(order[np.lexsort((class_key, hand))[:_POOL_ROWS]])
+        pool = [(X[kept], y[kept])]
         keys = keys[kept]
-
-    if not is_learnable:
-        _check_classes(y, len(y))  # says why
+        yield *pool[0], extremes
 
 
-class _RunningScale:
-    """The starting scale of all the rows so far, from an even sample and the columns' extremes."""
-
-    def __init__(self) -> None:
-        self.keys = np.empty(0)  # the rows with the lowest of these random numbers are the sample
-        self.sample: list[_Array] = []
-        self.extremes: list[_Array] = []
-
-    def add(self, X: _Array, rng: np.random.Generator) -> _Array:
-        """Take in more rows, and return the scale."""
-        keys = np.append(self.keys, rng.random(len(X)))
-        kept = np.argsort(keys)[:_ENOUGH_ROWS]
-        sample = np.vstack([*self.sample, X])[kept]
-        self.keys = keys[kept]
-        self.sample = [sample]
-        joined = np.vstack([*self.extremes, X])
-        self.extremes = [joined.min(axis=0), joined.max(axis=0)]
-        return _starting_scale(sample, np.array(self.extremes))
-
-
-def _evenly_by_class(labels: _Array, keys: _Array, size: int) -> _Array:
-    """Choose `size` rows, evenly among the classes. A class keeps those with its lowest keys."""
-    order = np.lexsort((keys, labels))
-    first_of_class = np.searchsorted(labels[order], labels[order])
-    layer = (np.arange(len(order)) - first_of_class) // 2  # in twos, so that rows keep a partner
-    class_key = keys[order][first_of_class]  # decides among classes when they are too many
-    return order[np.lexsort((class_key, layer))[:size]]
-
-
-def _batches(chunks: Iterable[tuple[Any, _Array]]) -> Iterator[tuple[Any, _Array]]:
-    """Join chunks that are too small to pay for a cycle."""
-    pending: list[tuple[Any, _Array]] = []
-    seen = 0
-    waiting = 0
+def _batches(chunks: Iterable[Any], most: int) -> Iterator[tuple[Any, _Array]]:
+    """Join small chunks until they hold a share of the rows so far, or `most` rows."""
+    pending = []
+    seen = waiting = 0
     for X, y in chunks:
-        pending.append((X.astype(float), y.copy()))  # a producer may reuse its buffer
+        pending.append((X.astype(float), y.astype(object)))  # copies: a buffer may be reused
         waiting += X.shape[0]
-        if waiting >= min(seen // _BATCH_DIVISOR, _LEAST_BATCH):
+        if waiting >= min(seen // _BATCH_DIVISOR, most):
             yield _join(pending)
             seen += waiting
             waiting = 0
@@ -2252,310 +1864,108 @@ def _batches(chunks: Iterable[tuple[Any, _Array]]) -> Iterator[tuple[Any, _Array
         yield _join(pending)
 
 
-def _join(parts: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
-    """Stack labelled parts; labels of differing kinds keep their own types."""
-    labels = [y for _, y in parts]
-    if len({y.dtype.kind for y in labels}) > 1:
-        labels = [y.astype(object) for y in labels]
-    return _stack([X for X, _ in parts]), np.concatenate(labels)
+def _join(chunks: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
+    tables, labels = zip(*chunks, strict=True)
+    return _stack(tables), np.concatenate(labels)
 
 
 # ======== 4. Plumbing ======================================================================
 
-# The types of this part, and what each promises:
-#
-#   _Plan        A friendly function's keywords, checked.
-#   _Start       Where a fit begins, and the form of its result. Nothing in it depends on labels.
-#   _Metric      A definite metric during a fit. Nothing changes one in place.
-#   _Learned     A metric with its origin, so that it can be raised to any strength.
-#   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
-#   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
-#   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
+# ---- From the public functions to parts 2 and 3, and back
 
-# ---- Small helpers, the same in both modules
-
-_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
-_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
-_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
+_SVD_PASSES = 5  # of the paper's truncated SVD, after which it is as good as the full one
+_RIDGE = 1e-9  # added to an `init` of unit diagonal, so that no direction is lost for good
+_MOST_LOG = 14  # of a raised eigenvalue, either way, so that rounding leaves M definite
 
 
-def _pieces(n: int, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(start, start + size) for start in range(0, n, size)]
+def _fit(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
+    if options.strategy in _BLOCK_STRATEGIES:
+        return _fit_by_blocks(X, labels, start, options)
+    return _fit_by_algorithm_3(X, labels.y, start, options)
 
 
-def _floats(X: Any) -> _Array:
-    """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return np.ascontiguousarray(X, dtype=float)
-
-
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
-    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
-
-
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
-
-
-def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
-
-
-@_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
-
-
-def _pairwise(X: _Array, Y: _Array) -> _Array:
-    """Return the squared distances from the rows of X to those of Y."""
-    left, right = _product_factors(X, Y)
-    return left @ right.T
-
-
-def _product_factors(X: _Array, Y: _Array) -> tuple[_Array, _Array]:
-    """Write |x|^2 + |y|^2 - 2 x'y as one inner product; return the rows for each side."""
-    xx = _squared_norms(X)
-    yy = _squared_norms(Y)
-    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
-    right = np.column_stack([Y, np.ones_like(yy), yy])
-    return left, right
-
-
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
-def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
-    """Call a function on each item, on `n_jobs` threads."""
-    if n_jobs == 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(n_jobs) as pool:
-        return list(pool.map(function, items))
-
-
-def _noise(E: _Array) -> _Array:
-    """Bound the error of `_pairwise` between each row and those near it.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    precision = np.finfo(E.dtype)
-    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
-    return share * _squared_norms(E) + precision.tiny / precision.eps
-
-
-def _bounds(ordered: _Array, values: _Array) -> _Array:
-    """Return where each of some whole values starts and stops in a sorted array."""
-    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
-
-
-def _with_a_classmate(labels: _Array) -> _Array:
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
-    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
-    n = len(labels)
-    i = rng.choice(_with_a_classmate(labels), N)
-    low, high = _bounds(labels, labels[i]).T
-    size = high - low
-    j = low + (i - low + rng.integers(1, size)) % size
-    k = (low + rng.integers(size, n)) % n
-    return np.column_stack([i, j, k])
-
-
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
-    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
-    return np.percentile(D.clip(0), levels)
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
-
-
-def _warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
-
-# ---- From the public functions to part 2
-
-_SVD_PASSES = 5  # of the randomised SVD, after which it is as good as the full one
-
-
-def _fit_by_algorithm_3(
-    X: Any, supervision: _Supervision, start: _Start, strength: float | None, plan: _Plan
-) -> Any:
-    """Sort and rescale the rows, run the paper's loop, and bring its result back to X's units."""
+def _fit_by_algorithm_3(X: Any, classes: _Array, start: _Start, options: _Options) -> Any:
+    """Rescale the rows, run the paper's experiment, and bring its result back to X's units."""
+    rng = options.rng
+    if start.is_compressed and start.rank:
+        some = _at_most_1(_rescaled(X[_draw(classes, _ENOUGH_ROWS, rng)], start.scale))
+        start = start._replace(U=_truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, rng))
+    order = np.argsort(classes, kind="stable")
+    y = classes[order]
+    Z = _at_most_1(_rescaled(X[order], start.scale))
     U = start.U
-    if start.is_compressed and start.rank is not None:
-        some = _rescaled(X[supervision.draw(_ENOUGH_ROWS, plan.rng).rows], start.scale)
-        U = _truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, plan.rng)
-    origin = start.metric(U)
-    everything = supervision.draw(X.shape[0], plan.rng)
-    rescaled = _rescaled(X[everything.rows], start.scale)
+    R = np.eye((Z if U is None else U).shape[1]) if start.R is None else start.R
+    cycles = _experiment(
+        Z, y, R @ R.T, rng, U, options.strategy, options.alpha, options.max_iter, options.n_jobs
+    )
 
     def result(M: _Array) -> Any:
-        learned = _Learned(origin, origin._replace(R=_root(M)))
-        return start.result(learned, 1 if strength is None else strength)
+        F = np.linalg.solve(R, np.linalg.solve(R, M).T)  # M is R F R'
+        return _in_callers_units(start, 1, F, options.strength)
 
-    def watch(cycle: int, M: _Array, updates: int) -> bool:
-        return plan.report.is_wanted and plan.report.stops(cycle, result(M), updates)
+    def tau(M: _Array) -> int:
+        return _disorder(_Distances(Z, M, U), y, options.n_jobs).sum()
 
-    loop: Callable[..., _Array] = _algorithm_3
-    if plan.strategy != "dynamic":
-        loop = partial(_without_feedback, is_random=plan.strategy == "random")
-    N, rho, alpha = _settings(rescaled, origin.F, U, plan.rng)
-    M = loop(
-        rescaled,
-        everything.labels,
-        origin.F,
-        U,
-        N=N,
-        rho=rho,
-        alpha=plan.alpha or alpha,
-        max_iter=plan.max_iter or _PAPER_CYCLES,
-        tol=plan.tol,
-        rng=plan.rng,
-        n_jobs=plan.n_jobs,
-        watch=watch,
-    )
-    return result(M)
+    return result(_run(cycles, result, options, tau))
 
 
-def _sorted_rows(X: ArrayLike, y: ArrayLike, M: ArrayLike | None) -> tuple[_Array, _Array, _Array]:
-    """Check a literal function's input; return the order by class, and the labels and E in it."""
-    data = _check_rows(X)
-    labels = _check_classes(y, len(data))
-    order = np.argsort(labels, kind="stable")
-    E = _centred(data[order])
-    if M is not None:
-        E = E @ _factor(*_check_metric(M, "M", E.shape[1])).T
-    return order, labels[order], E
+def _run(
+    cycles: _Cycles, result: Callable[[_Array], Any], options: _Options, tau: Any = None
+) -> _Array:
+    """The one loop that reports and stops. `result` makes of a cycle's metric what the caller gets.
+
+    With a `tol`, it stops once `tau`, the total disorder, has changed by at most that share.
+    """
+    taus = []
+    for iteration, (F, updates) in enumerate(cycles, 1):
+        if options.report and options.report(_Progress(iteration, result(F), updates)):
+            return F
+        if options.tol is not None:
+            taus.append(tau(F))
+            if iteration > 1 and abs(taus[-1] - taus[-2]) <= options.tol * taus[-2]:
+                return F
+    if options.tol is not None:
+        message = f"the disorder has not settled in {iteration} cycles: raise max_iter or tol"
+        _warn(message, RuntimeWarning)
+    return F
 
 
-# ---- The coordinates that learning runs in
-
-_RIDGE = 1e-9  # added to an F of mean diagonal 1, so that no direction is lost for good
-_LOG_RANGE = (-14, 14)  # of a raised eigenvalue, so that rounding leaves M definite
-
-
-class _Metric(NamedTuple):
-    """A metric while it is learned: ``F = R R'`` on ``X / scale``, or (8) if there is a U."""
-
-    scale: _Array
-    R: _Array
-    U: _Array | None = None
-
-    @property
-    def F(self) -> _Array:
-        return self.R @ self.R.T
-
-    def inverse(self) -> _Array:
-        """Return the inverse of F, in a way that rounding cannot make indefinite."""
-        R_inverse = np.linalg.inv(self.R)
-        return R_inverse.T @ R_inverse
-
-    def with_inverse(self, inverse: _Array) -> _Metric:
-        """Return the metric whose F has this inverse."""
-        return self._replace(R=np.linalg.inv(_root(inverse)).T)
-
-    def rescaled_like(self, origin: _Metric) -> _Metric:
-        """Move the columns' weights into F, so that a strength is an exact power. A U bars that."""
-        if self.U is not None:
-            return self
-        return _Metric(origin.scale, self.R * (origin.scale / self.scale)[:, None])
-
-    def in_callers_units(self) -> Any:
-        """Return M, or a `CompressedMetric` if there is a U."""
-        F = _symmetric(self.F)
-        if self.U is None:
-            return F / F.diagonal().mean() / np.outer(self.scale, self.scale)
-        return CompressedMetric(self.U.copy(), F, self.scale.copy())
+def _in_callers_units(start: _Start, weights: Any, F: _Array, strength: float | None) -> Any:
+    """Raise the columns' weights and F to a strength; return M, or a `CompressedMetric`."""
+    if start.U is None:  # the weights can join F, which makes the power exact
+        F = F * np.outer(weights, weights)
+        weights = 1
+    if strength is not None:
+        F = _raised(F, strength)
+        weights = _bounded_power(weights, strength)
+    if start.R is not None:
+        F = start.R @ F @ start.R.T
+    F = _symmetric(F)
+    scale = start.scale / weights
+    if start.U is None:
+        return F / F.diagonal().mean() / np.outer(scale, scale)
+    metric = CompressedMetric(start.U.copy(), F, scale)
+    return metric if start.is_compressed else np.asarray(metric)
 
 
-class _Learned:
-    """A learned metric and its origin, both with the same U."""
-
-    def __init__(self, origin: _Metric, metric: _Metric) -> None:
-        self.origin = origin
-        self.metric = metric
-
-    @cached_property
-    def change(self) -> tuple[_Array, _Array]:
-        """The axes along which learning only stretched, and the logarithms of the stretches."""
-        relative = np.linalg.solve(self.origin.R, self.metric.R)
-        values, vectors = np.linalg.eigh(relative @ relative.T)
-        return self.origin.R @ vectors, np.log(values.clip(_NEGLIGIBLE))
-
-    def raised(self, strength: float) -> _Metric:
-        """Raise the metric to a power, relative to its origin."""
-        if strength == 1:
-            return self.metric
-        axes, logs = self.change
-        stretch = np.exp(np.clip(float(strength) * logs, *_LOG_RANGE))
-        scale_logs = np.log(self.metric.scale / self.origin.scale)
-        scale = self.origin.scale * np.exp(np.clip(float(strength) * scale_logs, *_LOG_RANGE))
-        return _Metric(scale, axes * np.sqrt(stretch), self.metric.U)
+def _raised(F: _Array, strength: float) -> _Array:
+    values, vectors = np.linalg.eigh(F)
+    return F if strength == 1 else vectors * _bounded_power(values, strength) @ vectors.T
 
 
-class _Start(NamedTuple):
-    """Where a fit starts, and which form its result takes."""
-
-    scale: _Array
-    R: _Array | None = None  # from a caller's `init`; otherwise F starts at I
-    U: _Array | None = None  # from a caller's `basis` or `init`
-    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
-    weighs_columns: bool = False
-    is_compressed: bool = False
-    # What the check may choose. Compressed, a strength above 1 drowns the part outside U, and
-    # the check's few candidates make that look better than it is among all the rows.
-    most_strength: float = np.inf
-
-    @property
-    def is_resumed(self) -> bool:
-        return self.R is not None
-
-    def metric(self, found_U: _Array | None = None) -> _Metric:
-        """Return the starting metric, with the U that the fit has found, if any."""
-        U = self.U if found_U is None else found_U
-        if self.R is not None:
-            return _Metric(self.scale, self.R, U)
-        size = len(self.scale) if U is None else U.shape[1]
-        return _Metric(self.scale, np.eye(size), U)
-
-    def result(self, learned: _Learned, strength: float) -> Any:
-        """Return what the caller gets."""
-        result = learned.raised(strength).in_callers_units()
-        return result if self.is_compressed else np.asarray(result)
+def _bounded_power(values: Any, exponent: float) -> _Array:
+    logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
+    return np.exp(np.clip(float(exponent) * logs, -_MOST_LOG, _MOST_LOG))
 
 
-def _dense_start(X: _Array, init: Any, standardize: bool, plan: _Plan) -> _Start:
+def _dense_start(
+    X: _Array, init: Any, standardize: bool, options: _Options, extremes: _Array | None = None
+) -> _Start:
     """Start from `init`, or from the columns' scale."""
-    scale = _scale(X, standardize or init is not None, plan)
     if init is not None:
-        C, _ = _check_metric(init, "init", X.shape[1])
-        scale, _ = _resumed_scale(init, scale)
+        scale, C = _check_init(init, _scale(X, options, extremes))
         return _Start(scale, _definite_root(C))
+    scale = _scale(X, options, extremes) if standardize else np.ones(X.shape[1])
     return _Start(scale, rank=_direction_count(X, _MOST_DIRECTIONS), weighs_columns=standardize)
 
 
@@ -2563,47 +1973,13 @@ def _compressed_start(d: int, basis: Any, init: Any) -> _Start:
     """Start from a caller's basis, or from an earlier result."""
     U = None if basis is None else _check_basis(basis, "basis", d)
     if init is None:
-        return _Start(np.ones(d), U=U, is_compressed=True, most_strength=1)
+        return _Start(np.ones(d), U=U, is_compressed=True)
     if not isinstance(init, CompressedMetric):
         raise TypeError(f"init must be a CompressedMetric here; got {type(init).__name__}")
     init = _check_compressed(init, d)
     if U is not None and (U.shape != init.U.shape or not np.allclose(U, init.U, atol=_SLACK)):
         raise ValueError("basis differs from init.U; pass init alone, which holds its basis")
-    return _Start(init.scale, _definite_root(init.F), init.U, is_compressed=True, most_strength=1)
-
-
-def _scale(X: Any, standardize: bool, plan: _Plan) -> _Array:
-    """Return what each column is divided by before learning."""
-    if not standardize:
-        return np.ones(X.shape[1])
-    if sparse.issparse(X):
-        return _sparse_scale(X, plan)
-    if plan.strategy in _BLOCK_STRATEGIES:
-        return _starting_scale(_at_most(X, _ENOUGH_ROWS, plan.rng), X)
-    return _by_column(_standard_deviation, X)
-
-
-def _sparse_scale(X: Any, plan: _Plan) -> _Array:
-    """Do as `_scale`, making only a few columns dense at a time."""
-    is_paper = plan.strategy not in _BLOCK_STRATEGIES
-    some = (X if is_paper else _at_most(X, _ENOUGH_ROWS, plan.rng)).tocsc()
-    extremes = np.vstack([X.min(axis=0).toarray(), X.max(axis=0).toarray()])
-    scale = _by_column(_two_valued_difference, extremes)  # stays where `some` is all zeros
-    filled = np.flatnonzero(np.diff(some.indptr))
-    for piece in _pieces(len(filled), _PIECE_ENTRIES // some.shape[0]):
-        columns = filled[piece]
-        dense = some[:, columns].toarray()
-        if is_paper:
-            scale[columns] = _by_column(_standard_deviation, dense)
-        else:
-            scale[columns] = _starting_scale(dense, extremes[:, columns])
-    return scale
-
-
-def _power(F: _Array, exponent: float) -> _Array:
-    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
-    values, vectors = np.linalg.eigh(F)
-    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
+    return _Start(init.scale, _definite_root(init.F), init.U, is_compressed=True)
 
 
 def _definite_root(F: _Array) -> _Array:
@@ -2611,220 +1987,252 @@ def _definite_root(F: _Array) -> _Array:
     return _root(_power(F, 1) + _RIDGE * np.eye(len(F)))
 
 
+def _scale(X: Any, options: _Options, extremes: _Array | None = None) -> _Array:
+    """Return what the columns are divided by. Of a sparse X, a few are made dense at a time."""
+    if sparse.issparse(X):
+        X = X.tocsc()
+        scale = np.full(X.shape[1], _CONSTANT_SCALE)
+        filled = np.flatnonzero(np.diff(X.indptr))
+        for piece in _pieces(len(filled), _PIECE_ENTRIES // X.shape[0]):
+            scale[filled[piece]] = _scale(X[:, filled[piece]].toarray(), options)
+        return scale
+    if options.strategy in _BLOCK_STRATEGIES:
+        return _starting_scale(X, options.rng, extremes)
+    return _by_column(np.std, X)
+
+
+def _rescaled(X: Any, scale: _Array) -> Any:
+    """Return `X / scale` as a new array, centred unless it is sparse."""
+    if sparse.issparse(X):
+        return X @ _sparse_diagonal(1 / scale)
+    Z = _centred(X)
+    Z /= scale
+    return Z
+
+
+def _at_most_1(Z: Any) -> Any:
+    """Shrink all values alike, so that products of many stay finite."""
+    return Z / (abs(Z).max() or 1)
+
+
+def _sparse_diagonal(entries: _Array) -> Any:
+    return sparse.dia_array((entries, 0), (len(entries), len(entries)))
+
+
+def _stack(parts: Any) -> Any:
+    """Stack rows, sparse if any part is."""
+    if any(map(sparse.issparse, parts)):
+        return sparse.csr_array(sparse.vstack(list(map(sparse.csr_array, parts))))
+    return np.concatenate(parts)
+
+
+def _sorted_distances(X: Any, y: Any, M: Any) -> tuple[_Array, _Array, _Distances]:
+    """Check a literal function's input; return the order by class, and the classes and D in it."""
+    data = _check_rows(X)
+    classes = _check_classes(y, len(data))
+    order = np.argsort(classes, kind="stable")
+    E = _centred(data[order])
+    if M is not None:
+        E = E @ _factor(*_check_metric(M, "M", E.shape[1])).T
+    return order, classes[order], _Distances(E)
+
+
+def _nearest_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int) -> _Array:
+    """Do as `_boundary_triplets`, with all anchors alike and with their nearest classmates."""
+
+    def choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
+        to_classmates = np.full(len(y), np.inf)
+        to_classmates[own] = distances[own]
+        to_classmates[i] = distances[own] = np.inf
+        similar = _least(to_classmates, noise, _SIMILAR_CHOICES)
+        return np.concatenate([similar, _least(distances, noise, _DISSIMILAR_CHOICES)])
+
+    return _draw_triplets(np.ones(len(y)), _for_each_row(choices, D, y, n_jobs), N, rng)
+
+
 # ---- The starting scale, the same in both modules
 
-_SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
-_WILD = 10  # such as -9999, if they lie this many times as far out as the next value
+_SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
+_JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
 
 
-def _by_column(spread_of: Callable[[_Array], _Array], X: _Array) -> _Array:
+def _starting_scale(X: _Array, rng: _Rng, extremes: _Array | None = None) -> _Array:
+    """Return how much two rows typically differ in each column, if they differ.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones. If X is only a
+    part of the rows, `extremes` holds each column's least and greatest value in all.
+    """
+    scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
+    is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
+    others = X if extremes is None else extremes
+    scale[is_flat] = _by_column(_extreme_difference, others[:, is_flat])
+    return scale
+
+
+def _by_column(spread_of: Callable[..., _Array], X: _Array) -> _Array:
     """Measure the spread of the columns, a few at a time, from their sorted deviations."""
     scale = np.empty(X.shape[1])
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
         columns = np.sort(_floats(X.T[piece]))
-        medians = columns[:, [len(X) // 2]]
-        spread = spread_of(columns - medians)
-        least_spread = _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
+        medians = columns[:, len(X) // 2]
+        spread = spread_of(columns - medians[:, None], axis=1)
+        least_spread = _CONSTANT * np.abs(medians) + 1 / _MOST_VALUE
         scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _starting_scale(some: _Array, X: _Array) -> _Array:
-    """Return how much two of some rows of X typically differ in each column, if they differ.
-
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
-    """
-    scale = _by_column(_typical_difference, some)
-    looks_constant = scale == _CONSTANT_SCALE  # but the rest of X may hold a rare value
-    scale[looks_constant] = _by_column(_two_valued_difference, X[:, looks_constant])
-    return scale
-
-
-def _typical_difference(deviations: _Array) -> _Array:
+def _typical_difference(deviations: _Array, axis: int) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
-    spread = deviations.std(axis=1, where=~_are_codes(deviations))
-    return spread / np.sqrt(_chance_to_differ(deviations) + _NEGLIGIBLE)
-
-
-def _two_valued_difference(deviations: _Array) -> _Array:
-    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
-    return np.ptp(deviations, axis=1) / np.sqrt(2)
-
-
-def _chance_to_differ(deviations: _Array) -> _Array:
-    n = deviations.shape[1]
+    n = deviations.shape[axis]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis=1)
-    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis)
+    chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
+    spread = deviations.std(axis, where=~_are_codes(deviations))
+    return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
+
+
+def _extreme_difference(deviations: _Array, axis: int) -> _Array:
+    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
+    return np.ptp(deviations, axis) / np.sqrt(2)
 
 
 def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
-    sizes = np.sort(np.abs(deviations))
-    nonzero = np.count_nonzero(deviations, axis=1)
-    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * sizes.shape[1]), nonzero // 2)
-    rank_from_top = np.arange(sizes.shape[1] - 1, 0, -1)
-    is_suspect = rank_from_top <= suspects[:, None]
-    is_jump = sizes[:, 1:] > _WILD * sizes[:, :-1]
-    least_code = sizes[:, 1:].min(axis=1, where=is_suspect & is_jump, initial=np.inf)
-    return np.abs(deviations) >= least_code[:, None]
+    sizes = np.abs(deviations)
+    suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
+    farthest = np.sort(sizes)[:, -suspects - 1 :]
+    is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
+
+    # In a column of mostly one value, codes must be the fewer of the others.
+    rank_from_top = np.arange(is_jump.shape[1], 0, -1)
+    is_jump &= 2 * rank_from_top <= np.count_nonzero(sizes, axis=1, keepdims=True)
+    return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
-def _standard_deviation(deviations: _Array) -> _Array:
-    return deviations.std(axis=1)
+def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
+    """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
-
-def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
-    """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
-
-    A column that was constant when `init` was learned joins at an ordinary weight.
+    A column that was constant when `init` was learned joins alone, at an ordinary weight.
     """
-    norms = np.sqrt(np.abs(_floats(np.diagonal(init))))
-    if not norms.any():
-        raise ValueError("init is all zero; it must measure some distance")
-    unitless = norms * scale
+    C, norms = _check_metric(init, "init", len(scale))
+    _require(C.any(), "init", "a metric that measures some distance", "all zero")
+    unitless = norms * scale * (C.diagonal() > 0)
     varying = unitless[scale < _CONSTANT_SCALE]
-    heaviest = varying.max(initial=0)
-    is_unseen = unitless <= _UNSEEN * heaviest
-    ordinary = np.median(varying[varying > _UNSEEN * heaviest]) if heaviest else 1.0
+    least = _UNSEEN * varying.max(initial=0)
+    ordinary = np.median(varying[varying > least]) if least else 1.0
+    is_unseen = unitless <= least
 
-    resumed = scale / ordinary
-    resumed[~is_unseen] = 1 / norms[~is_unseen]
-    return resumed.clip(1 / _MOST_VALUE, _MOST_VALUE), is_unseen  # so that M stays finite
-
-
-def _standardized(X: _Array, scale: _Array) -> _Array:
-    """Centre and rescale X, and shrink all of it alike to at most 1, so that float32 holds it."""
-    Z = _centred(X)  # a new array, which wide rows make too costly to copy again
-    Z /= scale
-    Z /= _largest_size(Z)
-    return Z
+    C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
+    scale = np.where(is_unseen, scale / ordinary, 1 / norms)
+    return scale.clip(1 / _MOST_VALUE, _MOST_VALUE), C  # so that M stays finite
 
 
-def _largest_size(X: Any) -> float:
-    """Return the largest absolute value, or 1 if all are 0."""
-    return max(X.max(), -X.min()) or 1.0
+# ---- Samples and their neighbours, the same in both modules
 
-
-# ---- Neighbours, the same in both modules
-
+_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
+_HAND = 4  # a class comes with this many rows or not at all, so that its rows keep a classmate
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
-_NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
+_INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
+_NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
 
 
-class _Neighbours(NamedTuple):
-    """Each anchor's nearest rows: k similar ones and k dissimilar ones, the nearest first."""
+class _Sample(NamedTuple):
+    """Some rows, sorted by class. A "place" is a position in a sample."""
 
-    anchors: _Array  # (a,) places in the sample
-    near: _Array  # (2, k, a) places in the sample; the anchor's own where none was found
-    distances: _Array  # (2, k, a) to three digits; infinite where none was found
-    copies: int  # how many dissimilar rows were passed over as copies of an anchor
-
-    @property
-    def found(self) -> _Array:
-        return np.isfinite(self.distances)
-
-    def with_both_kinds(self) -> _Neighbours:
-        """Keep the anchors that can make a triplet."""
-        kept = self.found[:, 0].all(axis=0)
-        near = self.near.compress(kept, axis=2)
-        distances = self.distances.compress(kept, axis=2)
-        return _Neighbours(self.anchors[kept], near, distances, self.copies)
+    rows: _Array
+    classes: _Array
+    groups: _Array  # rows of one group are never each other's neighbours
 
 
-def _search(E: _Array, sample: _Sample, n_jobs: int) -> tuple[_Array, _Neighbours]:
-    """Return E as it was searched, and the anchors' neighbours.
+class _Block(NamedTuple):
+    """Many triplets: an anchor makes one with each two of its near rows that differ in kind."""
 
-    The product is twice as fast in float32. If that takes many different rows for copies, as it
-    does in clusters far from the origin, the search is made again in float64.
+    E: _Array  # rows in which the current metric is Euclidean
+    anchors: _Array  # (a,) places in E
+    near: _Array  # (2, k, a) k similar places and k dissimilar; the anchor's own if it has fewer
+
+
+def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
+    """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
+    rows = np.argsort(small_codes, kind="stable")
+    if len(rows) <= size:
+        return rows
+    sizes = np.bincount(classes)
+    sizes = sizes[sizes > 0]
+    sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
+    due = np.maximum(size * sizes / len(rows), size * _EVEN_SHARE / sharers)
+    quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
+    quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
+
+    # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
+    owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
+    stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    low, high = [stretch, stretch + 1] * sizes[owner] // quota[owner]
+    nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
+    firsts = np.cumsum(sizes) - sizes
+    return rows[firsts[owner] + nth]
+
+
+def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
+    """Return X, or `count` of its rows at random if it has more."""
+    return X if len(X) <= count else X[rng.choice(len(X), count, replace=False)]
+
+
+def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
+    """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
+
+    By default every row is an anchor. Those that can make no triplet are left out.
     """
-    for searched in (E.astype(np.float32), E):
-        neighbours = _neighbours(_distances_among(searched), sample, n_jobs)
-        if neighbours.copies <= len(sample.anchors):
-            break
-    return searched, neighbours
+    if anchors is None:
+        anchors = np.arange(len(E))
+    tags = np.array([sample.classes, sample.groups], np.int32)
 
-
-def _distances_among(E: _Array) -> _Distances:
-    """Return a function for the distances from all rows to some anchors, and the anchors' noise."""
-    left, right = _product_factors(E, E)
-    noise = _noise(E)
-    return lambda anchors: (left @ right[anchors].T, noise[anchors])
-
-
-def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neighbours:
-    """Find each anchor's nearest rows of both kinds, passing over its group and its copies."""
-    near = np.empty((2, _NEIGHBOURS, len(sample.anchors)), np.int64)
-    least = np.empty(near.shape)
-    tags = np.array([sample.labels, sample.groups], np.int32)
-
-    def search(piece: slice) -> int:
-        anchors = sample.anchors[piece]
-        own_tags = tags[:, anchors]
-        D, noise, unit = _in_float32(*distances_to(anchors))
-        places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
-        near[_DISSIMILAR, :, piece] = places
-        least[_DISSIMILAR, :, piece] = Q
+    def search(piece: slice) -> list[_Array]:
+        own = anchors[piece]
+        D = _pairwise(E, E[own])
+        noise = _noise(E[own])
+        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR, 0, len(E))
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        mean_Q = Q.sum(axis=0, where=np.isfinite(Q)) / np.isfinite(Q).sum(axis=0).clip(1)
-        floor = noise + _NEAR_COPY * mean_Q
-        bounds = _bounds(sample.labels, sample.labels[anchors])
-        own = slice(bounds.min(), bounds.max())  # the rows of these anchors' classes
-        places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
-        near[_SIMILAR, :, piece] = own.start + places
-        least[_SIMILAR, :, piece] = P
-        least[:, :, piece] *= unit
-        return copies
+        floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
+        first, last = sample.classes[own[[0, -1]]]
+        low, high = np.searchsorted(sample.classes, [first, last + 1])
+        similar, _ = _nearest(D, floor, tags, own, _SIMILAR, low, high)
+        return [similar, dissimilar]
 
-    copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
-    near = np.where(np.isfinite(least), near, sample.anchors)
-    return _Neighbours(sample.anchors, near, least, copies)
-
-
-def _in_float32(D: _Array, noise: _Array) -> tuple[_Array, _Array, float]:
-    """Return D and its noise in float32, and their unit. One huge cell makes the others tiny."""
-    if D.dtype == np.float32:
-        return D, noise, 1.0
-    unit = float(np.median(np.abs(D[:: len(D) // _CENTRE_ROWS + 1]))) or 1.0
-    with np.errstate(over="ignore"):  # an infinite distance is never near
-        return (D / unit).astype(np.float32, order="C"), (noise / unit).astype(np.float32), unit
+    near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
+    has_both = np.all(near[:, 0] != anchors, axis=0)
+    return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, own_tags: _Array, kind: int
-) -> tuple[_Array, _Array, int]:
+    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int, low: int, high: int
+) -> tuple[_Array, _Array]:
     """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    D is (rows, anchors), with at most `_LANES` anchors. `tags` holds the rows' labels and groups.
-    Rows of an anchor's group are passed over. So are those up to its `floor`, which are counted.
+    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows from `low`
+    to `high` are tried, and of them only those beyond an anchor's `floor`.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
     place_bits = np.int32(2 ** len(D).bit_length() - 1)
-    keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
-    copies = np.zeros(len(floor), np.int32)
-    _keep_least(
-        D.view(np.int32),
-        floor.astype(np.float32).view(np.int32),
-        np.ascontiguousarray(tags),
-        np.ascontiguousarray(own_tags),
-        kind == _SIMILAR,
-        ~place_bits,
-        keys,
-        copies,
-    )
-    keys = keys[:, : len(floor)]
-    return keys & place_bits, (keys & ~place_bits).view(np.float32), int(copies.sum())
+    slots = np.empty((_NEIGHBOURS, _LANES), np.int32)
+    keys = slots[:, : len(anchors)]
+    keys[:] = _INFINITE | anchors
+    own_tags = tags.take(anchors, axis=1)
+    bits = D.view(np.int32)
+    _keep_least(bits, floor.view(np.int32), tags, own_tags, kind, low, high, ~place_bits, slots)
+    return keys & place_bits, (keys & ~place_bits).view(np.float32)
 
 
 @_jit
@@ -2833,202 +2241,96 @@ def _keep_least(
     floor: _Array,
     tags: _Array,
     own_tags: _Array,
-    wants_similar: bool,
+    kind: int,
+    low: int,
+    high: int,
     distance_bits: int,
-    keys: _Array,
-    copies: _Array,
+    slots: _Array,
 ) -> None:
     """Pass each row's key through each anchor's sorted slots; see `_nearest`.
 
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
-    slots = keys.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that the slots do not overlap
-    for place in range(len(D)):
+    slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
+    for place in range(low, high):
         label = tags[0, place]
         group = tags[1, place]
+        distances = D[place]
         for a in range(len(floor)):
-            is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
-            is_copy = D[place, a] <= floor[a]
-            copies[a] += is_wanted & is_copy
-            key = np.int32((D[place, a] & distance_bits) | place)
-            key = key if is_wanted & (not is_copy) else _NO_KEY
+            is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
+            key = np.int32((distances[a] & distance_bits) | place)
+            key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]
                 slots[nth, a] = min(kept, key)
                 key = max(kept, key)
 
 
-# ---- Wide rows, which may be sparse
-
-
-def _rescaled(X: Any, scale: _Array) -> Any:
-    """Do as `_standardized`, but leave a sparse X uncentred, and so sparse."""
-    if not sparse.issparse(X):
-        return _standardized(X, scale)
-    Z = X @ _sparse_diagonal(1 / scale)
-    return Z / _largest_size(Z)
-
-
-def _sparse_diagonal(entries: _Array) -> Any:
-    return sparse.dia_array((entries, 0), (len(entries), len(entries)))
-
-
-def _stack(parts: list[Any]) -> Any:
-    """Stack rows, sparse if any part is."""
-    if any(map(sparse.issparse, parts)):
-        return sparse.csr_array(sparse.vstack([sparse.csr_array(part) for part in parts]))
-    return np.concatenate(parts)
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for a, i in enumerate(anchors):
+        for kind in range(2):
+            for nth, j in enumerate(near[kind, :, a]):
+                total = np.float32(0)
+                for column in range(E.shape[1]):
+                    total += (E[i, column] - E[j, column]) ** 2
+                D[kind, nth, a] = total
+    return D
 
 
 # ---- Distances for the caller
 
-_Term = tuple[int, Any]  # a sign and a (d, k) matrix; it adds sign * |z @ matrix|^2 to a distance
 
-
-def _terms(M: Any, d: int) -> list[_Term]:
-    """Write a caller's metric as a sum of terms: one for a matrix, and three for equation (8)."""
+def _terms(M: Any, d: int) -> list[tuple[int, Any]]:
+    """Write a metric as terms (sign, A), each of which adds ``sign * |z @ A|^2`` to a distance."""
     if not isinstance(M, CompressedMetric):
-        C, norms = _check_metric(M, "M", d)
-        return [(1, _factor(C, norms).T)]
+        return [(1, _factor(*_check_metric(M, "M", d)).T)]
     U, F, scale = _check_compressed(M, d)
     rescale = _sparse_diagonal(1 / scale)
-    return [(1, rescale), (1, rescale @ U @ _power(F, 0.5)), (-1, rescale @ U)]
+    return [(1, rescale), (1, rescale @ U @ _power(F, 0.5)), (-1, rescale @ U)]  # equation (8)
 
 
-def _accurate_distances(both: Any, n: int, terms: list[_Term]) -> _Array:
+def _accurate_distances(both: Any, n: int, terms: list[tuple[int, Any]]) -> _Array:
     """Return the distances from the first n rows of `both` to the others."""
     m = both.shape[0] - n
     D = np.zeros((n, m))
-    norms = np.zeros(n)
-    pieces = _pieces(n, _PIECE_ENTRIES // m)
-    for sign, matrix in terms:
-        E = (both if sparse.issparse(both) else _centred(both)) @ matrix
+    norms = np.zeros((n, 1))
+    for sign, A in terms:
+        E = (both if sparse.issparse(both) else _centred(both)) @ A
         queries = E[:n]
         candidates = E[n:]
-        norms += (queries * queries).sum(axis=1)
-        for piece in pieces:
+        norms[:, 0] += (queries * queries).sum(axis=1)
+        for piece in _pieces(n, _PIECE_ENTRIES // m):
             D[piece] += sign * _wide_pairwise(queries[piece], candidates)
 
     # A distance far below the rows' norms is mostly rounding. Take it anew, from the difference.
-    pairs_at_a_time = _PIECE_ENTRIES * both.shape[0] // (both.size + 1)
-    for piece in pieces:
-        doubtful = np.flatnonzero(D[piece] <= _SLACK * norms[piece, None])
-        for some in _pieces(len(doubtful), pairs_at_a_time):
-            i = piece.start + doubtful[some] // m
-            j = doubtful[some] % m
-            differences = both[i] - both[n + j]
-            parts = [sign * ((differences @ matrix) ** 2).sum(axis=1) for sign, matrix in terms]
-            D[i, j] = np.sum(parts, axis=0).clip(0)
+    doubtful = np.flatnonzero(_SLACK * norms >= D)
+    for piece in _pieces(len(doubtful), _PIECE_ENTRIES * (n + m) // (both.size + 1)):
+        i, j = divmod(doubtful[piece], m)
+        differences = both[i] - both[n + j]
+        D[i, j] = sum(sign * ((differences @ A) ** 2).sum(axis=1) for sign, A in terms).clip(0)
     return D
-
-
-# ---- Sampling, the same in both modules
-
-_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
-_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
-_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
-
-
-class _Sample(NamedTuple):
-    """Some rows of X, sorted by class."""
-
-    rows: _Array  # their numbers in X
-    labels: _Array
-    groups: _Array  # rows of one group are never each other's neighbours
-    anchors: _Array  # places in `rows`
-
-
-class _Classes:
-    """Rows grouped by class, to be sampled again and again.
-
-    `labels` and `groups` cover all of X. Only `rows` are drawn, if they are given.
-    """
-
-    def __init__(
-        self, labels: _Array, groups: _Array | None = None, rows: _Array | None = None
-    ) -> None:
-        self.labels = labels
-        self.groups = groups
-        if rows is None:
-            rows = np.arange(len(labels))
-        if groups is not None:
-            rows = _sorted_by(groups, rows)
-        self.rows = _sorted_by(labels, rows)  # by class, and within a class by group
-        sizes = np.bincount(labels[rows])
-        self.starts = np.cumsum(sizes) - sizes  # of each label in `self.rows`
-        self.stops = np.cumsum(sizes)
-        self.sizes = sizes[sizes > 0]
-        self.sorted_groups = None if groups is None else groups[self.rows]
-
-    def draw(self, size: int, rng: np.random.Generator) -> _Sample:
-        """Draw about `size` rows, or all if they are fewer. With no groups, each is its own."""
-        if self.groups is None or len(self.rows) <= size:
-            rows = self.draw_rows(size, rng)
-        else:  # a class is of use only if it comes with a second group, however small that is
-            without_partners = size * _LEAST_QUOTA // (_LEAST_QUOTA + 1)
-            least = min(size, _LEAST_QUOTA * len(self.sizes))
-            rows = self.draw_rows(max(without_partners, least), rng)
-            partners = self.partners(rows[::_LEAST_QUOTA], self.groups, rng)
-            rows = _sorted_by(self.labels, np.union1d(rows, partners))
-        groups = rows if self.groups is None else self.groups[rows]
-        return _sample_of(rows, self.labels[rows], groups)
-
-    def partners(self, rows: _Array, groups: _Array, rng: np.random.Generator) -> _Array:
-        """Draw for each row a classmate from another group, if its class has one."""
-        assert self.sorted_groups is not None
-        partners = []
-        for label in np.unique(self.labels[rows]):
-            members = slice(self.starts[label], self.stops[label])
-            size = members.stop - members.start
-            own_groups = groups[rows[self.labels[rows] == label]]
-            own_start, own_stop = _bounds(self.sorted_groups[members], own_groups).T
-            outsiders = size - (own_stop - own_start)
-            beyond_own_group = rng.integers(np.maximum(outsiders, 1))
-            partners.append(self.rows[members][(own_stop + beyond_own_group) % size])
-        return np.concatenate(partners)
-
-    def draw_rows(self, size: int, rng: np.random.Generator) -> _Array:
-        """Draw about `size` rows, sorted by class, giving classes room in proportion."""
-        sizes = self.sizes
-        n = len(self.rows)
-        if n <= size:
-            return self.rows
-        sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-        due = np.maximum(size * sizes / n, size * _EVEN_SHARE / sharers)
-        quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
-        quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
-
-        # Cut each class into as many stretches as its quota, and draw a row from each. The
-        # cuts start anywhere, or rows in the shorter stretches would always be the likelier.
-        class_of = np.repeat(np.arange(len(sizes)), quota)  # each stretch
-        stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
-        low = stretch * sizes[class_of] // quota[class_of]
-        high = (stretch + 1) * sizes[class_of] // quota[class_of]
-        first_cut = rng.integers(sizes)[class_of]
-        nth = (first_cut + rng.integers(low, high)) % sizes[class_of]
-        class_start = np.cumsum(sizes) - sizes
-        return self.rows[class_start[class_of] + nth]
-
-
-def _sorted_by(codes: _Array, rows: _Array) -> _Array:
-    """Sort rows by their codes, and keep the order of equal ones."""
-    keys = codes[rows]
-    keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))  # small types sort faster
-    return rows[np.argsort(keys, kind="stable")]
-
-
-def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
-    """Take as anchors all the rows that have a classmate."""
-    return _Sample(rows, labels, groups, _with_a_classmate(labels))
 
 
 # ---- Factors and reports, the same in both modules
 
 
-def _at_most(X: Any, count: int, rng: np.random.Generator) -> Any:
-    """Return X, or `count` of its rows at random if it has more."""
-    n = X.shape[0]
-    return X if n <= count else X[rng.choice(n, count, replace=False)]
+def _floats(X: Any) -> _Array:
+    """Return checked rows as C-ordered float64, which may be the caller's own array."""
+    return np.ascontiguousarray(X, dtype=float)
+
+
+def _product(A: Any, B: _Array) -> _Array:
+    """Return ``A @ B`` in the precision of A, the large one."""
+    return A @ B.astype(A.dtype, copy=False)
+
+
+def _power(F: _Array, exponent: float) -> _Array:
+    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
+    values, vectors = np.linalg.eigh(F)
+    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
 
 
 def _factor(C: _Array, norms: _Array) -> _Array:
@@ -3042,163 +2344,157 @@ def _factor(C: _Array, norms: _Array) -> _Array:
 def _components(C: _Array, norms: _Array, X: _Array | None = None) -> _Array:
     """Return L for the metric that `_check_metric` gave, ordered as `components` says."""
     L = _factor(C, norms)
-    spread = L.T if X is None else (X - X.mean(axis=0)) @ L.T
+    spread = L.T if X is None else _less_its_mean(X) @ L.T
     _, axes = np.linalg.eigh(spread.T @ spread)
     L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
     largest = np.abs(L / norms).argmax(axis=1)  # each row's largest entry is to be positive
     return L * np.sign(L[np.arange(len(L)), largest])[:, None]
 
 
-class _Reporter:
-    """Tells the caller of each round, by a line on stderr and through a callback."""
+def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
+    """Return a function that reports a round and tells whether to stop; None if nobody listens."""
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function or None; got {callback!r}")
+    began = time.perf_counter()
 
-    def __init__(self, verbose: bool, callback: _Callback) -> None:
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback must be a function or None; got {callback!r}")
-        self.verbose = verbose
-        self.callback = callback
-        self.is_wanted = verbose or callback is not None  # if not, a round's metric is never built
-        self.began = time.perf_counter()
+    def report(progress: _Progress) -> bool:
+        seconds = time.perf_counter() - began
+        figure = f"{progress._fields[-1]} {progress[-1]:.6g}"
+        _say(verbose, f"round {progress.iteration}: {figure}, {seconds:.2f} s")
+        answer = callback is not None and callback(progress)
+        return answer is True or answer is np.True_
 
-    def stops(self, iteration: int, metric: Any, figure: Any) -> bool:
-        """Report a round, and tell whether the caller wants to stop."""
-        if self.verbose:
-            seconds = time.perf_counter() - self.began
-            news = f"{_Progress._fields[2]} {figure:.6g}, {seconds:.2f} s"
-            print(f"{__name__} round {iteration}: {news}", file=sys.stderr)
-        if self.callback is None:
-            return False
-        answer = self.callback(_Progress(iteration, metric, figure))
-        return isinstance(answer, bool | np.bool_) and bool(answer)
+    return report if verbose or callback is not None else None
+
+
+def _say(verbose: bool, news: str) -> None:
+    if verbose:
+        print(__name__, news, file=sys.stderr)
+
+
+def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
-_NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
 _MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
-_PEAK_MATRICES = 12  # d x d, that a fit in all directions holds at once
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
-_LABEL_SETS = (
-    "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
-    "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
-)
-_SEVERAL_TARGETS = (
-    "For several numbers a row, call ldmlt.fit_regression (in ldmlt.py) on each column, "
-    "np.asarray(y)[:, j], and use each metric for its own target"
-)
-_FROM_OTHER_GROUPS = "but a row's similar neighbours must come from other groups"
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
+_NO_NUMBERS = (str, bytes, np.complexfloating, np.datetime64, np.timedelta64)  # which float() takes
+_REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
+_SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
 
-def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has no classes what to do with sparse rows."""
-    if sparse.issparse(X):
-        raise TypeError(
-            "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
-            "TruncatedSVD(256).fit_transform(X), with TruncatedSVD from sklearn.decomposition"
-        )
+def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
+    """Say what an argument must be, unless it is that."""
+    if not holds:
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
 
 
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
-    array = _as_array(value, name, ndim)
-    columns = _names(value)
-    _refuse_vectors_in_cells(array, name, columns)
-    if array.ndim != ndim:
-        message = f"{name} must be {ndim}-D; got shape {array.shape}"
-        if name == "X" and array.ndim > 2:
-            message += "; for series of equal length, or images, pass X.reshape(len(X), -1)"
-        elif ndim == 2 and array.ndim < 2:
-            message += "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
-        raise ValueError(message)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
-    if array.dtype.kind in "OSTU":
-        array = _unbox(array, name, columns)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
-
-    lowest = float(array.min(initial=0))  # NaN if there is one
-    highest = float(array.max(initial=0))
-    if not -_MOST_VALUE < lowest <= highest < _MOST_VALUE:
-        index = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
-        raise ValueError(_cell(name, index, array[tuple(index)], columns) + _NOT_FINITE)
+    if sparse.issparse(value):
+        remedy = f"pass {name}.toarray(), or for wide rows TruncatedSVD(256).fit_transform({name})"
+        raise TypeError(f"{name} is sparse, and must be dense here: {remedy}")
+    try:
+        array = _as_numbers(value)
+    except (TypeError, ValueError) as error:
+        wanted = f"a {ndim}-D array of real numbers, with no text (np.stack joins vectors)"
+        raise TypeError(f"{name} must be {wanted}: {error}") from None
+    advice = ", as X.reshape(len(X), -1) is" if name == "X" else ""
+    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D{advice}", array.shape)
+    if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
+        column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
+        seen = f"{name}{place} is {array[tuple(place)]}{column}"
+        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
     return array
 
 
-def _as_array(value: Any, name: str, ndim: int) -> _Array:
-    if sparse.issparse(value):
-        raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(). For wide data, "
-            "ldmlt.py has ldmlt.fit_compressed, then distances or transform(..., reduced=True)"
-        )
+def _as_numbers(value: Any) -> _Array:
+    """Convert what is surely a real number, and make NaN of what is missing."""
     is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
     dtypes = set(value.dtypes) if is_dataframe else set()
-    try:
-        if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-            return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
+    if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+        return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
+    array = np.asarray(value)
+    types = {array.dtype.type}
+    if array.dtype.kind in "OSTU":
+        types = set(map(type, array.flat))
+        array = array.astype(float)  # its error quotes a cell that is no number
+    for cell_type in types:
+        if issubclass(cell_type, _NO_NUMBERS) or array.dtype.kind not in "biuf":
+            raise TypeError(f"got {cell_type.__name__}")
+    return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def _refuse_vectors_in_cells(array: _Array, name: str, columns: list[Any]) -> None:
-    """Look in the first row for a cell that holds a whole vector, such as an embedding."""
-    if array.dtype != object or array.ndim == 0:
-        return
-    for column, item in enumerate(array[:1].ravel()):
-        if isinstance(item, np.ndarray | list | tuple) and np.ndim(item):
-            index = [0] if array.ndim == 1 else [0, column]
-            seen = _cell(name, index, "a vector", columns)
-            raise TypeError(f"{seen}: stack such a column into rows, with np.stack(column)")
+def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
+    """Return a dense table of samples."""
+    data = _check_array(X, name, 2)
+    _require(len(data) >= least and data.shape[1], name, "a table that is not empty", data.shape)
+    return data
 
 
-def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
-    """Convert Python objects to floats, or name the cell that is to blame.
-
-    One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
-    number is named only if no cell is worse.
-    """
-    cells = array.astype(object, copy=False)
-    bad_types = set()
-    for cell_type in set(map(type, cells.flat)):
-        if issubclass(cell_type, str | bytes | complex) or not hasattr(cell_type, "__float__"):
-            bad_types.add(cell_type)
-    if not bad_types:
-        return cells.astype(float)
-
-    blamed = None
-    for index, item in np.ndenumerate(cells):
-        if type(item) in bad_types:
-            if not isinstance(_spelling(item), Decimal):
-                blamed = index
-                break
-            blamed = blamed or index
-    item = cells[blamed]
-    if _is_missing(item):
-        raise ValueError(_cell(name, blamed, item, columns) + _NOT_FINITE)
-    seen = _cell(name, blamed, f"{item!r} ({type(item).__name__})", columns)
-    raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
+def _check_table(X: Any, least: int = 1) -> _Array:
+    """Return rows that are narrow enough for a dense fit."""
+    data = _check_rows(X, "X", least)
+    _check_width(data.shape[1])
+    return data
 
 
-def _spelling(item: Any) -> str | Decimal:
-    """Return what a value says, whatever its type, case and spacing."""
-    text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    try:
-        return Decimal(text) if Decimal(text).is_finite() else text
-    except ArithmeticError:
-        return text
+def _check_width(d: int) -> None:
+    allowed = f"within the limit of {_MOST_COLUMNS:,} columns; beyond it, use ldmlt.fit_compressed"
+    _require(d <= _MOST_COLUMNS, "a dense metric", allowed, d)
 
 
-def _cell(name: str, index: Any, item: Any, columns: Sequence[Any] = ()) -> str:
-    """Say what one cell holds, as in: X[7, 1] is nan, in column 'pay'."""
-    index = np.ravel(index).tolist()
-    if columns:
-        return f"{name}{index} is {item}, in column {columns[index[-1]]!r}"
-    return f"{name}{index} is {item}"
+def _names(table: Any) -> list[str]:
+    """Return a table's column names, as text, which is what a file gives back."""
+    return list(map(str, getattr(table, "column_names", getattr(table, "columns", ()))))
+
+
+def _check_names(**tables: Any) -> None:
+    """Refuse tables whose column names differ, since they are read by position."""
+    for one, other in combinations(tables, 2):
+        first = _names(tables[one])
+        second = _names(tables[other])
+        default_numbers = list(map(str, range(len(first))))
+        if default_numbers in (first, second) and set(first) != set(second):
+            continue  # those are no names, unless the other table has them in another order
+        for expected, name in zip(first, second, strict=False):
+            if name != expected:
+                seen = f"a column is {name!r} in {other}, but {expected!r} in {one}"
+                raise ValueError(f"{seen}: give both the same columns in the same order")
+
+
+def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
+    """Return n labels, none of them missing."""
+    labels = np.asarray(y)
+    if labels.dtype.kind in "SU":
+        labels = np.asarray(y, object)  # or a NaN among strings would become "nan"
+    holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
+    allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
+    _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
+    labels = labels.ravel()
+    is_missing = np.zeros(n, bool)
+    if labels.dtype.kind in "OT":
+        is_missing = np.fromiter(map(_is_missing, labels), bool, n)
+    elif labels.dtype.kind in "fcmM":
+        is_missing = ~np.isfinite(labels)
+    if np.ma.isMaskedArray(y):
+        is_missing |= y.mask.ravel()
+    if is_missing.any():
+        row = is_missing.argmax()
+        raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]}")
+    return labels
 
 
 def _is_missing(item: Any) -> bool:
@@ -3208,190 +2504,84 @@ def _is_missing(item: Any) -> bool:
         return True
 
 
-def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
-    """Return a dense table of samples."""
-    data = _check_array(X, name, 2)
-    if len(data) < least or data.shape[1] == 0:
-        raise ValueError(f"{name} is empty (no rows or no columns): its shape is {data.shape}")
-    return data
-
-
-def _names(table: Any) -> list[Any]:
-    return list(getattr(table, "column_names", getattr(table, "columns", ())))
-
-
-def _check_names(**tables: list[Any]) -> None:
-    """Refuse tables whose column names differ, since they are read by position.
-
-    Names are compared as text, which is what a file gives back. A DataFrame's default numbers
-    are no names, unless the other table has them in another order.
-    """
-    for one, other in combinations(tables, 2):
-        first = [str(name) for name in tables[one]]
-        second = [str(name) for name in tables[other]]
-        default_numbers = [str(number) for number in range(len(first))]
-        if default_numbers in (first, second) and set(first) != set(second):
-            continue
-        for column in range(min(len(first), len(second))):
-            if first[column] != second[column]:
-                raise ValueError(
-                    f"column {column} is {second[column]!r} in {other}, but {first[column]!r} "
-                    f"in {one}: give both the same columns in the same order"
-                )
-
-
-def _check_table(X: Any, name: str = "X", least: int = 1) -> _Array:
-    """Return rows that are narrow enough for a dense fit."""
-    data = _check_rows(X, name, least)
-    _check_width(data.shape[1])
-    return data
-
-
-def _check_width(d: int) -> None:
-    if d > _MOST_COLUMNS:
-        gibibytes = _PEAK_MATRICES * np.dtype(float).itemsize * d * d / 2**30
-        raise ValueError(
-            f"a dense fit on {d:,} columns can need about {gibibytes:,.0f} GiB, and the limit is "
-            f"{_MOST_COLUMNS:,} columns: use ldmlt.fit_compressed, in ldmlt.py"
-        )
-
-
-def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
-    """Return n labels, none of them missing."""
-    try:
-        labels = np.asarray(y)
-    except ValueError:  # lists of differing lengths
-        labels = np.asarray(y, dtype=object)
-    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
-        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
-    types = set(map(type, labels.flat)) if labels.dtype == object else set()
-    holds_lists = any(label_type.__hash__ is None for label_type in types)
-    if holds_lists or labels.shape not in ((n,), (n, 1)):
-        seen = "lists or sets" if holds_lists else f"shape {getattr(y, 'shape', labels.shape)}"
-        message = f"{name} must be 1-D with length {n}, one label a row; got {seen}"
-        if name == "y" and (holds_lists or labels.ndim != 1):
-            message += f". {_advice_for_columns(labels)}"
-        raise ValueError(message)
-
-    labels = labels.ravel()
-    is_missing = np.zeros(n, bool)
-    if np.ma.isMaskedArray(y):
-        is_missing |= np.ma.getmaskarray(y).ravel()
-    if labels.dtype.kind in "OT":
-        is_missing |= np.fromiter(map(_is_missing, labels), bool, n)
-    elif labels.dtype.kind in "fcmM":
-        is_missing |= ~np.isfinite(labels)
-    if is_missing.any():
-        row = is_missing.argmax()
-        raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
-    return labels
-
-
-def _advice_for_columns(values: _Array) -> str:
-    """Say what to do with a y that holds several values a row."""
-    are_numbers = values.dtype.kind == "f" and (values % 1 > 0).any()
-    return _SEVERAL_TARGETS if are_numbers else _LABEL_SETS
-
-
-def _encode(y: _Array) -> tuple[_Array, _Array]:
+def _encode(y: _Array) -> tuple[_Array, list[Any]]:
     """Number classes in order of appearance, so that their names cannot matter; return both."""
     if y.dtype == object:
         codes: dict[Any, int] = {}
-        labels = np.array([codes.setdefault(name, len(codes)) for name in y], np.int64)
-        return labels, np.fromiter(codes, object)
+        return np.array([codes.setdefault(name, len(codes)) for name in y]), list(codes)
     names, first_rows, name_of_row = np.unique(y, return_index=True, return_inverse=True)
     by_appearance = np.argsort(first_rows)
-    code_of_name = np.empty(len(names), np.int64)
-    code_of_name[by_appearance] = np.arange(len(names))
-    return code_of_name[name_of_row], names[by_appearance]
+    return np.argsort(by_appearance)[name_of_row], names[by_appearance].tolist()
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from."""
-    labels, names = _encode(_check_labels(y, n))
+    classes, names = _encode(_check_labels(y, n))
     if len(names) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
-    if len(names) == n or _are_measurements(labels, names):
-        raise ValueError(
-            f"y must hold classes, but most rows are each their own class ({names[:3].tolist()}, "
-            "...), as with an id or a regression target (use ldmlt.fit_regression, in ldmlt.py)"
-        )
-    _warn_of_odd_labels(names)
-    return labels
+        raise ValueError(f"y needs at least 2 classes; got one class, {names[0]!r}")
+    has_fractions = any(isinstance(name, float) and name % 1 for name in names)
+    lone_rows = np.sum(np.bincount(classes) == 1)
+    if lone_rows == n or (has_fractions and lone_rows > max(n / 2, 2 * _MOST_FRACTIONAL_CLASSES)):
+        seen = f"most rows are each their own class ({names[:3]}, ...)"
+        raise ValueError(f"y must hold classes, but {seen}; {_REGRESSION}")
+    doubt = _doubt_about(names)
+    if doubt:
+        _warn(f"y holds {doubt}")
+    return classes
 
 
-def _check_groups(groups: Any, n: int, strategy: str, takes_groups: bool) -> _Array | None:
-    """Return group codes, if there are groups."""
-    if groups is None:
-        return None
-    if not takes_groups:
-        raise ValueError(f"strategy={strategy!r} takes no groups; use the default, 'nearest'")
-    codes, names = _encode(_check_labels(groups, n, "groups"))
-    if len(names) == 1:
-        raise ValueError(f"groups holds only one group, {_FROM_OTHER_GROUPS}")
-    return codes
-
-
-def _check_spread(labels: _Array, groups: _Array | None) -> None:
-    """Refuse groups if each label keeps to one of them."""
-    if groups is None:
-        return
-    some_group = np.empty(labels.max() + 1, int)  # for each label
-    some_group[labels] = groups
-    if (some_group[labels] == groups).all():
-        raise ValueError(f"no class lies in two groups, {_FROM_OTHER_GROUPS}")
-
-
-def _are_measurements(labels: _Array, names: _Array) -> bool:
-    """Tell whether labels are many fractions, of which most rows have their own."""
-    if names.dtype.kind != "f" or len(names) <= 2 * _MOST_FRACTIONAL_CLASSES:
-        return False
-    lone_rows = np.sum(np.bincount(labels) == 1)
-    return bool((names % 1).any() and lone_rows > len(labels) / 2)
-
-
-def _warn_of_odd_labels(names: _Array) -> bool:
-    """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    if names.dtype.kind in "biu":
-        return False
-    doubt = None
-    shown_by_spelling: dict[Any, str] = {}
-    for name in names.tolist():
+def _doubt_about(names: list[Any]) -> str | None:
+    """Say what may be a mistake among the names of classes."""
+    by_spelling: dict[Any, Any] = {}
+    for name in names:
         spelling = _spelling(name)
-        shown = f"{name!r} ({type(name).__name__})"
-        if spelling in shown_by_spelling:
-            doubt = f"both {shown_by_spelling[spelling]} and {shown}, which count as two classes; "
-            doubt += "if they are one, spell them alike"
-        elif spelling in ("", "nan"):
-            doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        shown_by_spelling[spelling] = shown
+        if spelling in ("", "nan"):
+            return f"the label {name!r}, which counts as a class; if it means none, drop its rows"
+        if spelling in by_spelling:
+            both = [f"{one!r} ({type(one).__name__})" for one in (by_spelling[spelling], name)]
+            return f"both {both[0]} and {both[1]}, which count as two classes; spell a class alike"
+        by_spelling[spelling] = name
+    numbers = [spelling for spelling in by_spelling if isinstance(spelling, Decimal)]
+    if len(names) > _MOST_FRACTIONAL_CLASSES and any(x != x.to_integral() for x in numbers):
+        return f"{len(names)} numbers, some fractional, which count as classes; {_REGRESSION}"
+    return None
 
-    values = [spelling for spelling in shown_by_spelling if isinstance(spelling, Decimal)]
-    has_fractions = any(value != value.to_integral_value() for value in values)
-    if has_fractions and len(names) > _MOST_FRACTIONAL_CLASSES:
-        doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "for a regression target use ldmlt.fit_regression, in ldmlt.py"
-    if doubt is not None:
-        _warn(f"y holds {doubt}", UserWarning)
-    return doubt is not None
+
+def _spelling(name: Any) -> Any:
+    """Return what a label says, whatever its type, case and spacing."""
+    if type(name) is int:
+        return name
+    text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    try:
+        return Decimal(text) if Decimal(text).is_finite() else text
+    except ArithmeticError:
+        return text
+
+
+def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
+    """Return group numbers, given some rows and a class of each. With none, a row is its own."""
+    if groups is None:
+        return np.arange(n)
+    codes, names = _encode(_check_labels(groups, n, "groups"))
+    some_group = np.empty(classes.max() + 1, int)  # of each class
+    some_group[classes] = codes[rows]
+    if np.all(some_group[classes] == codes[rows]):
+        seen = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
+        raise ValueError(f"{seen}, but a row's similar neighbours must come from other groups")
+    return codes
 
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
         return np.empty((0, count), np.int64)
-    wanted = f"{name} must be (m, {count}) whole row indices of X from 0 to {n - 1}, not its rows"
-    try:
-        rows = _check_array(value, name, 2)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{wanted}: {error}") from None
-    if rows.shape[1] != count or rows.dtype == bool:
-        raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
-    is_bad = (rows < 0) | (rows >= n) | (rows % 1 != 0)
-    if is_bad.any():
-        index = np.argwhere(is_bad)[0]
-        raise ValueError(f"{wanted}; {_cell(name, index, rows[tuple(index)])}")
-    return np.ascontiguousarray(rows, dtype=np.int64)
+    rows = _check_array(value, f"{name} (row indices)", 2)
+    allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
+    _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
+    bad = rows[(rows < 0) | (rows >= n) | (rows % 1 != 0)]
+    _require(not len(bad), name, allowed, bad[:3].tolist())
+    return np.ascontiguousarray(rows, np.int64)
 
 
 def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
@@ -3399,72 +2589,52 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 
     Judging C, not M, keeps every test free of the columns' units.
     """
-    matrix = _floats(_check_array(M, name, 2))
-    if d is None:
-        d = max(len(matrix), 1)
+    matrix = _floats(_check_rows(M, name))
+    d = d or len(matrix)
     _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
     norms = np.sqrt(np.abs(matrix.diagonal()))
     norms[norms == 0] = 1.0
     C = matrix / norms / norms[:, None]
-
-    is_lopsided = np.abs(C - C.T) > _SLACK
-    if is_lopsided.any():
-        i, j = np.argwhere(is_lopsided)[0]
-        fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif not _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
-        lowest = np.linalg.eigvalsh(C)[0]
-        fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
-    else:
-        return (C + C.T) / 2, norms
+    if np.abs(C - C.T).max() <= _SLACK and _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
+        return _symmetric(C), norms
 
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
-    sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
+    sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
     is_real = sizes > _ROUNDING_ROW * sizes.max()
-    if sizes[~is_real].any():
-        return _check_metric(matrix * np.outer(is_real, is_real), name, d)
-    raise ValueError(f"{name} must be {fault}")
+    if not sizes[~is_real].any():
+        raise ValueError(f"{name} must be symmetric and positive semidefinite; got {matrix}")
+    return _check_metric(matrix * np.outer(is_real, is_real), name, d)
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return a copy of (d, l) orthonormal columns."""
-    U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
-    _require(d == len(U) >= U.shape[1] >= 1, name, f"({d}, l), with l from 1 to {d}", U.shape)
-    error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
-    if error > 10 * _SLACK:
-        raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
+    U = _floats(_check_rows(basis, name)).copy()
+    _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    error = float(np.abs(U.T @ U - np.eye(U.shape[1])).max())
+    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
 
 
-def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
-    """Say what an option must be, unless it is that."""
-    if not holds:
-        raise ValueError(f"{name} must be {allowed}; got {value!r}")
-
-
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    allowed = f"a number in the open range ({low}, {high})"
-    _require(is_number and low < float(value) < high, name, allowed, value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    _require(is_number and low < value < high, name, f"a number in ({low}, {high})", value)
     return float(value)
 
 
-def _check_optional(value: Any, name: str) -> float | None:
+def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
-    if value is not None:
-        _require(_check_number(value, name) >= 0, name, "at least 0", value)
+    _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
     return value
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
-    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
-    _require(is_integer and 1 <= value <= most, name, f"an integer {allowed}", value)
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    _require(is_integer and 1 <= value <= most, name, f"an integer from 1 to {most}", value)
     return int(value)
 
 
 def _check_choice(value: Any, name: str, *choices: str) -> str:
-    allowed = "one of " + ", ".join(map(repr, choices))
-    _require(isinstance(value, str) and value in choices, name, allowed, value)
+    _require(isinstance(value, str) and value in choices, name, f"one of {choices}", value)
     return value
 
 
@@ -3472,179 +2642,141 @@ def _check_jobs(n_jobs: Any) -> int:
     """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
     if n_jobs is None:
         return 1
-    is_integer = isinstance(n_jobs, int | np.integer)
-    _require(is_integer and n_jobs != 0, "n_jobs", "None or an integer other than 0", n_jobs)
-    if n_jobs > 0:
-        return int(n_jobs)
+    _require(isinstance(n_jobs, Integral) and n_jobs, "n_jobs", "an integer other than 0", n_jobs)
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
-    return int(max(cores + 1 + n_jobs, 1))
+    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
 
 
-def _check_seed(random_state: Any) -> np.random.Generator:
+def _check_seed(random_state: Any) -> _Rng:
     if isinstance(random_state, np.random.RandomState):  # as scikit-learn's users pass
         random_state = random_state.randint(2**31 - 1)
     try:
         return np.random.default_rng(random_state)
-    except (TypeError, ValueError):
-        allowed = "an integer of at least 0, a numpy.random.Generator or None"
-        raise ValueError(f"random_state must be {allowed}; got {random_state!r}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"random_state is no seed: {error}") from None
 
 
 # ---- Input checks of this module alone
 
 
-class _Plan:
-    """A friendly function's checked options."""
+class _Options(NamedTuple):
+    """A friendly function's keywords, checked."""
 
-    def __init__(
-        self,
-        strategy: str,
-        alpha: float | None,
-        max_iter: int | None,
-        tol: float | None,
-        n_jobs: int | None,
-        random_state: _Seed,
-        verbose: bool = False,
-        callback: _Callback = None,
-    ) -> None:
-        _check_choice(strategy, "strategy", *_BLOCK_STRATEGIES, "dynamic", "static", "random")
-        self.strategy = strategy
-        self.alpha = None if alpha is None else _check_number(alpha, "alpha", 0, 1)
-        self.block_alpha = self.alpha or _ALPHA  # Algorithm 3's default depends on the data
-        self.max_iter = None if max_iter is None else _check_count(max_iter, "max_iter")
-        self.tol = _check_optional(tol, "tol")
-        self.n_jobs = _check_jobs(n_jobs)
-        self.rng = _check_seed(random_state)
-        self.report = _Reporter(verbose, callback)
-        self.verbose = verbose  # for the check's own line, also where its cycles are unreported
-        self.sample_share = 1.0  # of a sample's usual size
-
-    def for_check(self) -> _Plan:
-        """Return the plan for the check, whose fits are short and unreported, on its own seed."""
-        seed = int(self.rng.integers(2**63))
-        cycles = min(self.max_iter or _CYCLES, _CYCLES)
-        plan = _Plan(self.strategy, self.alpha, cycles, None, self.n_jobs, seed)
-        plan.verbose = self.verbose
-        plan.sample_share = 0.5  # a quarter of the search
-        return plan
+    strategy: str
+    strength: float | None
+    alpha: float | None
+    max_iter: int | None
+    tol: float | None
+    n_jobs: int
+    rng: _Rng
+    verbose: bool
+    report: Callable[[_Progress], object] | None  # tells whether to stop
+    is_draft: bool = False  # a fit to the beginning of a stream, which gives no warning
 
 
-def _check_supervision(y: Any, groups: Any, n: int, strategy: str) -> _Supervision:
-    """Read y as class labels or, if it has several columns, as label sets."""
-    codes = _check_groups(groups, n, strategy, strategy in _BLOCK_STRATEGIES)
-    shape = _shape(y)
-    if len(shape) != 2 or shape[1] < 2:
-        labels = _check_classes(y.toarray() if sparse.issparse(y) else y, n)
-        _check_spread(labels, codes)
-        return _ClassLabels(labels, codes)
-
-    allowed = "'nearest' or 'ranking' for label sets"
-    _require(strategy in _BLOCK_STRATEGIES, "strategy", allowed, strategy)
-    Y = _check_label_sets(y, n)
-    if codes is not None:
-        rows, columns = Y.nonzero()
-        _check_spread(columns, codes[rows])
-    return _LabelSets(Y, codes)
-
-
-def _check_target(y: Any, n: int) -> _Array:
-    """Return one number for each row."""
-    shape = _shape(y)
-    if len(shape) == 2 and shape[1] > 1:
-        raise ValueError(f"y must be 1-D, one number a row; got shape {shape}. {_SEVERAL_TARGETS}")
-    return _check_array(_check_labels(y, n), "y", 1)
+def _check_options(
+    strategy: Any,
+    strength: Any,
+    alpha: Any,
+    max_iter: Any,
+    tol: Any,
+    n_jobs: Any,
+    random_state: Any,
+    verbose: bool,
+    callback: Any,
+) -> _Options:
+    return _Options(
+        _check_choice(strategy, "strategy", *_BLOCK_STRATEGIES, "dynamic", "static", "random"),
+        _check_optional(strength, "strength"),
+        None if alpha is None else _check_number(alpha, "alpha", 0, 1),
+        None if max_iter is None else _check_count(max_iter, "max_iter"),
+        _check_optional(tol, "tol"),
+        _check_jobs(n_jobs),
+        _check_seed(random_state),
+        verbose,
+        _reporter(verbose, callback),
+    )
 
 
-def _shape(y: Any) -> tuple[int, ...]:
-    return getattr(y, "shape", None) or np.asarray(y, dtype=object).shape
+def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
+    """Read y as classes or, if it has several columns, as label sets."""
+    shape = getattr(y, "shape", None) or np.asarray(y, object).shape
+    are_sets = len(shape) == 2 and shape[1] > 1
+    if are_sets or groups is not None:
+        allowed = "'nearest' or 'ranking' for label sets or groups"
+        _require(strategy in _BLOCK_STRATEGIES, "strategy", allowed, strategy)
+    if not are_sets:
+        classes = _check_classes(_dense(y), n)
+        return _Labels(classes, _cut_classes, _check_groups(groups, n, np.arange(n), classes))
 
-
-def _check_label_sets(y: Any, n: int) -> Any:
-    """Return a sparse matrix of 0 and 1."""
-    try:
-        Y = sparse.csr_array(_check_wide_rows(y, "y").astype(float))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{error}. {_LABEL_SETS}") from None
-    if Y.shape[0] != n or not np.isin(Y.data, (0, 1)).all():
-        extremes = np.unique(Y.data)[[0, -1]] if Y.nnz else 0
-        seen = f"shape {Y.shape} and values such as {extremes}"
-        advice = _advice_for_columns(Y.data)
-        raise ValueError(f"y must have {n} rows of 0 and 1; got {seen}. {advice}")
-    if not any(1 < count < n for count in Y.sum(axis=0)):
+    sets = sparse.csr_array(_check_wide_rows(y, "y").astype(float))
+    is_binary = shape[0] == n and np.isin(sets.data, (0, 1)).all()
+    _require(is_binary, f"y of shape {shape}", f"{n} rows of 0 and 1 ({_SEVERAL})", sets.data[:3])
+    if not any(1 < count < n for count in sets.sum(axis=0)):
         raise ValueError("y needs a label that two or more rows have, but not all")
-    return Y
+    return _Labels(sets, _cut_label_sets, _check_groups(groups, n, *sets.nonzero()))
+
+
+def _check_target(y: Any, groups: Any, n: int) -> _Labels:
+    """Read y as one number for each row."""
+    levels = _levels(_check_array(_check_labels(y, n), "y", 1))
+    thirds = np.digitize(levels, [1 / 3, 2 / 3])
+    return _Labels(levels, _cut_target, _check_groups(groups, n, np.arange(n), thirds))
 
 
 def _check_between(M: Any, name: str, d: int) -> _Array:
     """Return a symmetric copy of a metric that lies strictly between 0 and I."""
     _check_metric(M, name, d)
     matrix = _symmetric(_floats(M))
-    if not _is_between(matrix, 1.0):
-        seen = f"its eigenvalues span {np.linalg.eigvalsh(matrix)[[0, -1]]}"
-        raise ValueError(f"{name} must lie strictly between 0 and I, as 0.5 * I does; {seen}")
+    _require(_is_between(matrix, 1), name, "strictly between 0 and I, as 0.5 * I is", matrix)
     return matrix
 
 
 def _check_wide_rows(X: Any, name: str = "X", least: int = 1) -> Any:
     """Return a dense table of samples, or a sparse one as a float CSR array of our own."""
-    columns = _names(X)
     is_sparse_dataframe = hasattr(getattr(X, "sparse", None), "to_coo")
     if is_sparse_dataframe and all(dtype.fill_value == 0 for dtype in X.dtypes):
         X = X.sparse.to_coo()
     if not sparse.issparse(X):
         return _check_rows(X, name, least)
     _require(X.ndim == 2 and X.shape[0] >= least and X.shape[1], name, "2-D and not empty", X.shape)
-    if X.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers; got {X.dtype}")
-
-    data = sparse.csr_array(X.astype(float), copy=True)
-    data.sum_duplicates()
-    is_finite = np.abs(data.data) < _MOST_VALUE
-    if not is_finite.all():
-        entry = is_finite.argmin()
-        row = np.searchsorted(data.indptr, entry, side="right") - 1
-        seen = _cell(name, [row, data.indices[entry]], data.data[entry], columns)
-        raise ValueError(seen + _NOT_FINITE)
-    return data
+    _require(X.dtype.kind in "biuf", name, "real numbers", X.dtype)
+    data = sparse.coo_array(X.astype(float))
+    for entry in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
+        seen = f"{name}[{data.row[entry]}, {data.col[entry]}] is {data.data[entry]}"
+        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
+    return data.tocsr()
 
 
 def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
-    U = _check_basis(metric.U, f"for {d} columns, the metric's U", d)
+    U = _check_basis(metric.U, "the metric's U", d)
     _check_metric(metric.F, "the metric's F", U.shape[1])
-    scale = np.array(_check_array(metric.scale, "the metric's scale", 1), dtype=float)
-    if len(scale) != d or scale.min() <= 0:
-        raise ValueError(f"the metric's scale must hold {d} positive numbers; got {scale}")
-    return CompressedMetric(U, np.array(metric.F, dtype=float), scale)
+    scale = _check_array(metric.scale, "the metric's scale", 1).astype(float)
+    is_valid = len(scale) == d and scale.min() > 0
+    _require(is_valid, "the metric's scale", f"{d} positive numbers", scale)
+    return CompressedMetric(U, _floats(metric.F), scale)
 
 
-def _check_chunks(
-    chunks: Any, allow_sparse: bool, labelled: bool = True
-) -> Iterator[tuple[Any, _Array]]:
+def _check_chunks(chunks: Any, check: Any, is_labelled: bool) -> Iterator[tuple[Any, _Array]]:
     """Yield a stream's chunks as checked (X, y), passing over empty ones."""
-    wanted = "(X, y) pairs" if labelled else "2-D arrays"
-    if not isinstance(chunks, Iterable) or getattr(chunks, "ndim", None) == 2:
-        seen = f"got {type(chunks).__name__} (put a single chunk in a list)"
-        raise TypeError(f"chunks must be an iterable of {wanted}; {seen}")
-    check = _check_wide_rows if allow_sparse else _check_table
-    names: list[Any] = []  # of the columns, from the first chunk that has any
-    d = None
+    wanted = "(X, y) pairs" if is_labelled else "2-D arrays"
+    first = None  # of the tables that have rows, and have names if any has
     for number, chunk in enumerate(chunks):
-        if labelled and not (isinstance(chunk, tuple | list) and len(chunk) == 2):
-            raise TypeError(f"chunks must yield {wanted}; chunk {number} is {type(chunk).__name__}")
-        table = chunk[0] if labelled else chunk
         try:
+            is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2
+            _require(is_pair or not is_labelled, "chunks", f"an iterable of {wanted}", type(chunk))
+            table = chunk[0] if is_labelled else chunk
             X = check(table, least=0)
-            y = _check_labels(chunk[1], X.shape[0]) if labelled else np.empty(0)
-            if d is not None and X.shape[1] != d:
-                raise ValueError(f"X has {X.shape[1]} columns, but an earlier chunk has {d}")
-            _check_names(**{"an earlier chunk": names, "X": _names(table)})
+            y = _check_labels(chunk[1], X.shape[0]) if is_labelled else np.empty(0)
+            if first is not None and X.shape[1] != np.shape(first)[1]:
+                raise ValueError(f"X has {X.shape[1]} columns, unlike an earlier chunk")
+            _check_names(**{"an earlier chunk": first, "X": table})
         except (TypeError, ValueError) as error:
             raise type(error)(f"chunk {number}: {error}") from None
         if X.shape[0]:
-            names = names or _names(table)
-            d = X.shape[1]
+            first = first if _names(first) else table
             yield X, y
-    if d is None:
+    if first is None:
         raise ValueError("chunks is empty: it gave no rows (a generator can be read only once)")

@@ -25,29 +25,30 @@ z'Mz >= b if not. Writing M = U diag(w) U' with U'U = I and w >= 0 keeps M semid
     (6)  a step for (5) on a block H of U's rows       `_rotate`
     (7)  min sum(max(0, r)) + alpha |w - w0|^2         the hinge problem: `_Problem`
 
-The file has four parts. The default `fit` is `_fit_nearest`, at the top of part 3.
+The file has four parts. ``fit(X, y, **PAPER)`` runs part 2. The default `fit` poses problem (3)
+on other pairs, and gives it to another solver: it is `_fit_nearest`, at the top of part 3.
 
     1. The public functions.
-    2. The paper: sections 2 to 4, on plain arrays. It can be read, or copied, alone.
+    2. The paper: sections 2 to 4, on plain arrays. It needs only what stands above part 1.
     3. Beyond the paper: the default pairs, the batch solver for (3) and (7), and given pairs.
-    4. Plumbing: coordinates, neighbours, sampling and input checks.
+    4. Plumbing: scales, samples, neighbours and input checks.
 
 Symbols
     Z      (m, d) the pairs' differences     M      U diag(w) U', the metric
     U      (d, p) orthonormal columns        w      (p,) its eigenvalues, at least 0
-    b      a pair's target distance          s      +1 if similar, -1 if not
-    r      s (z'Mz - b), the violation       gamma  the weight of the violations
+    b      a pair's target: s or d           sign   +1 if similar, -1 if not
+    r      sign (z'Mz - b), the violation    gamma  the weight of the violations
     Y      Z @ U, so z'Mz is Y**2 @ w        R      the regulariser, a function of w
     lambda a pair's multiplier               xi     its slack, the target that it does meet
     G      a gradient in U                   A      G U' - U G', which is skew
     tau    the size of a step on U           k      the rows of U in a block
     L      a factor: M is L'L                E      rows in which the metric is Euclidean
 
-    `rows` are row numbers of X, and `scale` is what its columns are divided by. A `block` is
-    the paper's K, some rows of U. A `piece` is a slice that bounds the time or memory of one call.
+    `rows` are row numbers, and `scale` is what the columns of X are divided by. A `piece` is a
+    slice that bounds the time or memory of one call.
 
 Departures from the paper
-    1. With the paper's y, the sign in (4), (5) and (7) rewards violations; s is -y.
+    1. With the paper's y, the sign in (4), (5) and (7) rewards violations; `sign` is -y.
     2. After each epoch, w is summed anew from the multipliers, and takes steps (4) alone.
     3. A pair's step turns U by a bounded angle, and tau grows or shrinks after each epoch.
     4. The paper gives no algorithm for (7). The batch solver is this module's own.
@@ -57,32 +58,35 @@ Departures from the paper
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 import time
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
-from itertools import combinations
+from itertools import combinations, islice
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 __version__ = "0.5.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
-_Seed = int | np.random.Generator | None
+_Rng = np.random.Generator
+_Seed = int | _Rng | None
 _Callback = Callable[["_Progress"], object] | None
-_Distances = Callable[[Any], tuple[_Array, _Array]]  # gives some rows' distances, and their noise
 _Regularizer = Callable[[_Array], tuple[float, _Array]]
+_Rounds = Iterator[tuple[_Array, _Array, float, bool]]  # U, w, the objective; has it settled?
 
 #: ``fit(X, y, **PAPER)`` is the setting of sections 3.3 and 4, except that it starts from
 #: z-scores (``standardize=False`` undoes that), uses no blocks (pass `block_size`), and always
@@ -112,10 +116,8 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     is_registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
     if is_registered and os.path.isfile(function.__code__.co_filename):
         function.__qualname__ = f"{__name__}.{function.__qualname__}"
-        try:
+        with suppress(RuntimeError):  # nowhere to write
             return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write
-            pass
     return numba.njit(**options)(function)
 
 
@@ -182,8 +184,8 @@ def fit(
         units, rather than the Euclidean distance. "nearest" then also weighs each column
         by how clearly it parts the classes.
     n_jobs : int, optional
-        Threads for the neighbour search and for blocks; -1 is every core. It changes
-        no result, except by rounding where blocks go to threads.
+        Threads for the neighbour search and for blocks; -1 is every core. It never changes
+        the result.
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
@@ -199,21 +201,23 @@ def fit(
         rows than columns, "nearest" learns in at most 384 leading directions, and outside them
         only weighs the columns. With an `init` it learns in all directions.
     """
+    if sparse.issparse(X):
+        raise TypeError("X is sparse: pass X.toarray(), or use ldmlt.fit_compressed, in ldmlt.py")
     data = _check_table(X)
-    _check_choice(strategy, "strategy", "nearest", "random")
-    labels = _check_classes(y, len(data))
-    classes = _Classes(labels, _check_groups(groups, len(data), strategy, strategy == "nearest"))
-    _check_spread(labels, classes.groups)
-    if gamma is not None:
-        _check_number(gamma, "gamma", 0)
-    if strategy == "random" and tol is None:
+    n = len(data)
+    is_paper = _check_choice(strategy, "strategy", "nearest", "random") == "random"
+    _require(groups is None or not is_paper, "strategy", "'nearest' for groups", strategy)
+    classes = _check_classes(y, n)
+    labels = _Labels(classes, _check_groups(groups, n, np.arange(n), classes))
+    if is_paper and tol is None:
         tol = _PAPER_TOL
     method = _check_method(solver, loss, regularizer, block_size)
-    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    fit_by_strategy = _fit_random if strategy == "random" else _fit_nearest
-    M = fit_by_strategy(data, classes, init, standardize, gamma, plan)
-    _warn_if_zero(M)
-    return M
+    options = _check_options(
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    start = _start_for(data, init, standardize, is_paper, options)
+    fit_by_strategy = _fit_random if is_paper else _fit_nearest
+    return _warn_if_zero(fit_by_strategy(data, labels, start, options))
 
 
 def fit_pairs(
@@ -242,7 +246,7 @@ def fit_pairs(
     Parameters
     ----------
     pairs : (m, 2) array_like
-        Row indices of X.
+        Row indices of X. Repeats count once.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (near, far), optional
@@ -255,29 +259,31 @@ def fit_pairs(
     gamma : float, optional
         As in `fit`. By default it grows with the number of pairs for each column, since few
         pairs can all be met by a metric that is wrong on new ones. It is small if one kind of
-        pair is rare, or if the dissimilar ones look mined. It falls as far as 0 if similar rows
-        lie farther apart than random ones, since such pairs would do harm.
+        pair is rare, or if the pairs look mined for being hard. If even the learned metric leaves
+        similar rows no nearer than random ones, the start is returned with a UserWarning,
+        unless you pass a `gamma`.
     init : (d, d) array_like, optional
         As in `fit`. By default M0 is a closed form, which stresses the directions in which
         similar rows differ less than random ones.
 
     The rest is as in `fit`.
     """
-    _refuse_sparse(X)
     data = _check_table(X)
     given = _check_indices(pairs, "pairs", 2, len(data))
-    similar = _check_similar(labels, "labels", len(given))
-    b = None if targets is None else _check_targets(targets, similar)
+    _require(len(given), "pairs", "some judgements to learn from", "no rows")
+    sign = _check_signs(labels, "labels", len(given))
+    b = None if targets is None else _check_targets(targets, sign)
     if regularizer is None:
         regularizer = "frobenius" if solver == "online" else "logdet"
-    if gamma is not None:
-        _check_number(gamma, "gamma", 0)
     method = _check_method(solver, loss, regularizer, block_size)
-    tol = _check_number(tol, "tol")
-    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    M = _fit_given(data, given, similar, b, init, standardize, gamma, plan)
-    _warn_if_zero(M)
-    return M
+    options = _check_options(
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    start = _start_for(data, init, standardize, False, options)
+    judgements = np.column_stack([np.sort(given), sign, sign if b is None else b])
+    _, once = np.unique(judgements, axis=0, return_index=True)
+    b = None if b is None else b[once]
+    return _warn_if_zero(_fit_given(data, given[once], sign[once], b, start, options))
 
 
 def components(
@@ -291,20 +297,19 @@ def components(
     """
     data = None if X is None else _floats(_check_rows(X))
     C, norms = _check_metric(M, "M", None if data is None else data.shape[1])
-    _check_names(M=_names(M), X=_names(X))
+    _check_names(M=M, X=X)
     L = _components(C, norms, data)
     if n_components is None:
         return L
     k = _check_count(n_components, "n_components", len(C))
-    zero_rows = np.zeros((max(k - len(L), 0), len(C)))
-    return np.vstack([L[:k], zero_rows])
+    return np.pad(L, ((0, k), (0, 0)))[:k]
 
 
 def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     """Map rows to where Euclidean distance is the distance under M: ``X @ components(M).T``."""
     data = _floats(_check_rows(X))
     C, norms = _check_metric(M, "M", data.shape[1])
-    _check_names(M=_names(M), X=_names(X))
+    _check_names(M=M, X=X)
     return data @ _components(C, norms).T
 
 
@@ -319,8 +324,7 @@ def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
     """
     point = _check_basis(U, "U", len(_check_rows(U, "U")))
     gradient = _floats(_check_rows(G, "G"))
-    if gradient.shape != point.shape:
-        raise ValueError(f"G must have the shape of U, {point.shape}; got {gradient.shape}")
+    _require(gradient.shape == point.shape, "G", f"of U's shape, {point.shape}", gradient.shape)
     return _cayley(point, gradient, _check_number(tau, "tau"))
 
 
@@ -385,26 +389,23 @@ def solve(
     """
     differences = _floats(_check_rows(Z, "Z"))
     m, d = differences.shape
-    is_similar = _check_similar(similar, "similar", m)
-    b = _check_targets(targets, is_similar)
+    sign = _check_signs(similar, "similar", m)
+    pairs = _Pairs(differences, sign, _check_targets(targets, sign))
     method = _check_method(solver, loss, regularizer, block_size)
     if tol is None:
         tol = _ONLINE_TOL if method.is_online else _BATCH_TOL
-    plan = _Plan(method, rank, max_iter, tol, n_jobs, random_state, verbose, callback)
-    p = min(plan.rank or d, d)
+    options = _check_options(
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+    )
+    p = min(options.rank or d, d)
     _check_width(p)
 
-    s = np.where(is_similar, 1.0, -1.0)
-    problem = _Problem(differences, s, b, _check_number(gamma, "gamma", 0), method, tol)
-    U, w = _start(problem, p, plan.rng)
-    U, w = _minimize(problem, U, w, plan, _Rounds(plan, _largest_first))
-    return _largest_first(U, w)
+    problem = _Problem(pairs, _check_number(gamma, "gamma"), method)
+    U, w = _first_guess(problem, p, options.rng)
+    return _largest_first(*_run(_rounds(problem, U, w, options), _largest_first, options))
 
 
 # ======== 2. The paper =====================================================================
-
-# This part takes arrays and numbers. Of the rest of the file it needs only `_jit` and the small
-# helpers at the top of part 4.
 
 # ---- The Cayley step (section 2)
 
@@ -428,10 +429,19 @@ def _orthonormal(U: _Array) -> _Array:
 # ---- The problem (section 3.2)
 
 
-def _objective(distances: _Array, w: _Array, s: _Array, b: _Array, gamma: float) -> float:
-    """Equation (3), with w0 = 1 and each slack xi as near its target b as its constraint allows."""
-    violations = np.maximum(s * (distances - b), 0)
-    return float(np.sum((w - 1) ** 2) + gamma * np.sum(violations**2))
+class _Pairs(NamedTuple):
+    Z: _Array  # (m, d) their differences
+    sign: _Array  # (m,) +1 if similar, -1 if not
+    b: _Array  # (m,) their targets
+
+    def violations(self, distances: _Array) -> _Array:
+        """Return how far each slack xi must lie from its target b, for its pair to meet it."""
+        return np.maximum(self.sign * (distances - self.b), 0)
+
+
+def _objective(pairs: _Pairs, distances: _Array, w: _Array, gamma: float) -> float:
+    """Equation (3), with w0 = 1 and each slack as near its target as its constraint allows."""
+    return np.sum((w - 1) ** 2) + gamma * np.sum(pairs.violations(distances) ** 2)
 
 
 # ---- The algorithm (section 3.3)
@@ -441,50 +451,31 @@ _SWEEPS = 3  # of equation (4) alone between epochs; more cost time, and gain no
 _FIRST_TAU = 2.0  # times the safe one: large steps find the axes, and small ones then settle them
 _FASTER = 1.02  # what tau is multiplied by after an epoch that helped
 _SLOWER = 0.93  # and after one that did not; a quicker fall freezes U short of the optimum
-_PIECE_WORK = 2**22  # entries of U that a kernel may visit before Ctrl-C must be heard
-_THREAD_WORK = 2**21  # entries of U from which blocks go to threads; they break even at half this
-
-_Watch = Callable[[_Array, _Array, float], bool]  # is shown U, w and the objective; True stops
 
 
-def _algorithm_1(
-    Z: _Array,
-    s: _Array,
-    b: _Array,
-    U: _Array,
-    *,
-    gamma: float,
-    k: int,
-    max_iter: int,
-    tol: float,
-    rng: np.random.Generator,
-    n_jobs: int = 1,
-    watch: _Watch | None = None,
-) -> tuple[_Array, _Array]:
-    """The algorithm of section 3.3, in blocks of k rows of U; return the best U and w.
+def _alternate(
+    pairs: _Pairs, U: _Array, gamma: float, k: int, tol: float, rng: _Rng
+) -> _Rounds:
+    """Alternate between w and U, a pair at a time, in blocks of k rows of U.
 
-    The paper starts from a random U, which `_fit_random` draws. An epoch takes steps (4) and (5)
-    for every pair. Inside this loop w is not clipped: an entry below 0 counts as 0, and stays so
-    until the steps have made up the rest.
+    An epoch takes steps (4) and (5) for every pair. After each this yields the best U and w so
+    far, their objective, and whether it has settled. Inside the loop w is not clipped: an entry
+    below 0 counts as 0, and stays so until the steps have made up the rest.
     """
-    lambdas = np.zeros(len(Z))
-    w, objective = _fixed_u_steps(Z, s, b, U, lambdas, gamma, rng)
-    tau = _FIRST_TAU * _safe_tau(Z, U, w, gamma)
+    lambdas = np.zeros(len(pairs.Z))
+    w, objective = _fixed_u_steps(pairs, U, lambdas, gamma, rng)
+    tau = _FIRST_TAU * _safe_tau(pairs.Z, U, w.clip(0), gamma)
     history = [objective]
     best = U, w.clip(0)
-    for _ in range(max_iter):
-        U = _epoch(Z, s, b, U, w, lambdas, gamma, tau, k, rng, n_jobs)
-        w, objective = _fixed_u_steps(Z, s, b, U, lambdas, gamma, rng)
+    while True:
+        U = _epoch(pairs, U, w, lambdas, gamma, tau, k, rng)
+        w, objective = _fixed_u_steps(pairs, U, lambdas, gamma, rng)
 
         tau *= _FASTER if objective < history[-1] else _SLOWER
         if objective < min(history):
             best = U, w.clip(0)
         history.append(objective)
-        if watch and watch(*best, min(history)):
-            break
-        if _has_settled(history, _ONLINE_WINDOW, tol):
-            break
-    return best
+        yield *best, min(history), _has_settled(history, _ONLINE_WINDOW, tol)
 
 
 def _has_settled(history: list[float], window: int, tol: float) -> bool:
@@ -495,67 +486,54 @@ def _has_settled(history: list[float], window: int, tol: float) -> bool:
 
 def _safe_tau(Z: _Array, U: _Array, w: _Array, gamma: float) -> float:
     """Return 1 over a typical pair's curvature. Turning U changes z'Mz at a rate of |z| |Mz|."""
-    w = w.clip(0)
     squared_rates = _squared_norms(Z) * _squared_norms(Z @ U * w)
     return 1 / (8 * gamma * squared_rates.mean() + 4 * w.max() ** 2 + _NEGLIGIBLE)
 
 
 def _fixed_u_steps(
-    Z: _Array,
-    s: _Array,
-    b: _Array,
-    U: _Array,
-    lambdas: _Array,
-    gamma: float,
-    rng: np.random.Generator,
+    pairs: _Pairs, U: _Array, lambdas: _Array, gamma: float, rng: _Rng
 ) -> tuple[_Array, float]:
     """Take steps (4) alone, which change `lambdas`; return w and the objective.
 
     Each pair's share in w went stale as U turned, so w is first summed anew.
     """
+    Z, sign, b = pairs
     Y = Z @ U
     squares = Y * Y
-    w = 1 - (lambdas * s) @ squares / 2  # the KKT condition of (4)
+    w = 1 - (lambdas * sign) @ squares / 2  # the KKT condition of (4)
     for _ in range(_SWEEPS):
-        _sweep(w, Y, s, b, lambdas, gamma, rng.permutation(len(Z)))
-    return w, _objective(squares @ w.clip(0), w.clip(0), s, b, gamma)
+        _sweep(w, Y, sign, b, lambdas, gamma, rng.permutation(len(Z)))
+    return w, _objective(pairs, squares @ w.clip(0), w.clip(0), gamma)
 
 
 @_jit
 def _sweep(
-    w: _Array, Y: _Array, s: _Array, b: _Array, lambdas: _Array, gamma: float, order: _Array
+    w: _Array, Y: _Array, sign: _Array, b: _Array, lambdas: _Array, gamma: float, order: _Array
 ) -> None:
     for t in order:
-        lambdas[t] = _kkt_step(w, Y[t], s[t], b[t], lambdas[t], gamma)
+        lambdas[t] = _kkt_step(w, Y[t], sign[t], b[t], lambdas[t], gamma)
 
 
 def _epoch(
-    Z: _Array,
-    s: _Array,
-    b: _Array,
+    pairs: _Pairs,
     U: _Array,
     w: _Array,
     lambdas: _Array,
     gamma: float,
     tau: float,
     k: int,
-    rng: np.random.Generator,
-    n_jobs: int,
+    rng: _Rng,
 ) -> _Array:
     """Visit every pair once, in random order; change w and `lambdas`, and return the new U."""
     d = len(U)
     U = np.array(U, order="C")
-    pair_steps = _pair_steps
-    if k < d and n_jobs > 1 and U.size >= _THREAD_WORK:
-        pair_steps = partial(_pair_steps_on_threads, threads=n_jobs)
-
-    order = rng.permutation(len(Z))
-    for piece in _pieces(len(Z), _PIECE_WORK // U.size):
-        pairs = order[piece]
-        shuffles = np.tile(np.arange(d), (len(pairs), 1))  # an order of U's rows for each pair
+    order = rng.permutation(len(lambdas))
+    for piece in _pieces(len(order), _PIECE_WORK // U.size):
+        visits = order[piece]
+        shuffles = np.tile(np.arange(d), (len(visits), 1))  # an order of U's rows for each pair
         if k < d:  # it is cut into blocks; each keeps its H'H, so fixed ones would stall
             shuffles = rng.permuted(shuffles, axis=1)
-        pair_steps(U, w, Z, s, b, lambdas, pairs, shuffles, k, gamma, tau)
+        _pair_steps(U, w, *pairs, lambdas, visits, shuffles, k, gamma, tau)
     return _orthonormal(U)
 
 
@@ -564,21 +542,21 @@ def _pair_steps(
     U: _Array,
     w: _Array,
     Z: _Array,
-    s: _Array,
+    sign: _Array,
     b: _Array,
     lambdas: _Array,
-    pairs: _Array,
+    visits: _Array,
     shuffles: _Array,
     k: int,
     gamma: float,
     tau: float,
 ) -> None:
     """Alternate between w and U, a pair at a time and in place."""
-    for number, t in enumerate(pairs):
+    for number, t in enumerate(visits):
         Uz = _project(U, Z[t])
-        lambdas[t] = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)  # equation (4)
+        lambdas[t] = _kkt_step(w, Uz, sign[t], b[t], lambdas[t], gamma)  # equation (4)
         if lambdas[t] > 0:
-            g = _pair_gradient(w, Uz, s[t], lambdas[t])  # of equation (5)
+            g = _pair_gradient(w, Uz, sign[t], lambdas[t])  # of equation (5)
             for start in range(0, len(U), k):  # with k = d, the one block is all of U
                 K = shuffles[number, start : start + k]
                 _rotate(U, K, Z[t], g, tau)  # equations (6) and (1)
@@ -595,10 +573,10 @@ def _project(U: _Array, z: _Array) -> _Array:
 
 
 @_jit
-def _kkt_step(w: _Array, Uz: _Array, s: float, b: float, lam: float, gamma: float) -> float:
+def _kkt_step(w: _Array, Uz: _Array, sign: float, b: float, lam: float, gamma: float) -> float:
     """Equation (4): move one pair's lambda, and with it w, in place, and xi; return lambda.
 
-    The KKT conditions are ``xi = b + s lambda / (2 gamma)`` and ``w = w0 - sum(lambda s
+    The KKT conditions are ``xi = b + sign lambda / (2 gamma)`` and ``w = w0 - sum(lambda sign
     (U'z)^2) / 2``. Lambda moves until z'Mz meets xi, but stays at least 0. A w below 0 counts as 0.
     """
     distance = 0.0
@@ -606,22 +584,22 @@ def _kkt_step(w: _Array, Uz: _Array, s: float, b: float, lam: float, gamma: floa
     for j in range(len(w)):
         distance += max(w[j], 0.0) * Uz[j] ** 2
         stiffness += Uz[j] ** 4
-    xi = b + s * lam / (2 * gamma)
-    change = max(2 * s * (distance - xi) / (stiffness + 1 / gamma), -lam)
+    xi = b + sign * lam / (2 * gamma)
+    change = max(2 * sign * (distance - xi) / (stiffness + 1 / gamma), -lam)
     for j in range(len(w)):
-        w[j] -= change * s * Uz[j] ** 2 / 2
+        w[j] -= change * sign * Uz[j] ** 2 / 2
     return lam + change
 
 
 @_jit
-def _pair_gradient(w: _Array, Uz: _Array, s: float, lam: float) -> _Array:
-    """Equation (5) minimises ``lambda s (z'U Diag(w) U'z - xi)`` over U.
+def _pair_gradient(w: _Array, Uz: _Array, sign: float, lam: float) -> _Array:
+    """Equation (5) minimises ``lambda sign (z'U Diag(w) U'z - xi)`` over U.
 
-    Its gradient is ``G = z g'``, with ``g = 2 lambda s Diag(w) U'z``. Return g.
+    Its gradient is ``G = z g'``, with ``g = 2 lambda sign Diag(w) U'z``. Return g.
     """
     g = np.empty(len(w))
     for j in range(len(w)):
-        g[j] = 2 * lam * s * max(w[j], 0.0) * Uz[j]
+        g[j] = 2 * lam * sign * max(w[j], 0.0) * Uz[j]
     return g
 
 
@@ -666,50 +644,97 @@ def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
             U[i, j] -= tau * (z[i] * vC[j] - v[i] * zC[j])  # H - tau A C
 
 
-def _pair_steps_on_threads(
-    U: _Array,
-    w: _Array,
-    Z: _Array,
-    s: _Array,
-    b: _Array,
-    lambdas: _Array,
-    pairs: _Array,
-    shuffles: _Array,
-    k: int,
-    gamma: float,
-    tau: float,
-    threads: int,
-) -> None:
-    """Do as `_pair_steps`, but share each pair's disjoint blocks among threads."""
-    with ThreadPoolExecutor(threads) as pool:
-        for number, t in enumerate(pairs):
-            Uz = _project(U, Z[t])
-            lambdas[t] = _kkt_step(w, Uz, s[t], b[t], lambdas[t], gamma)
-            if lambdas[t] > 0:
-                g = _pair_gradient(w, Uz, s[t], lambdas[t])
-                blocks = [shuffles[number, start : start + k] for start in range(0, len(U), k)]
-                shares = [blocks[thread::threads] for thread in range(threads)]
-                list(pool.map(partial(_rotate_blocks, U, Z[t], g, tau), shares))
-
-
-def _rotate_blocks(U: _Array, z: _Array, g: _Array, tau: float, blocks: list[_Array]) -> None:
-    for K in blocks:
-        _rotate(U, K, z, g, tau)
-
-
-# ---- The experiments' pairs (section 4)
+# ---- The experiments (section 4)
 
 _PAPER_PAIRS = 900  # table 1
 _TARGET_PERCENTILES = (1, 99)  # of all distances; the targets of the two kinds of pair
 
 
-def _random_pairs(X: _Array, y: _Array, rng: np.random.Generator) -> tuple[_Array, _Array, _Array]:
-    """Draw pairs, half of each kind, from rows that are sorted by class; return Z, s and b."""
+def _random_pairs(X: _Array, y: _Array, rng: _Rng) -> _Pairs:
+    """Draw pairs, half of each kind."""
     anchors, classmates, others = _random_triplets(y, _PAPER_PAIRS, rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
     Z = X[anchors] - X[np.where(similar, classmates, others)]
-    near_target, far_target = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
-    return Z, np.where(similar, 1.0, -1.0), np.where(similar, near_target, far_target)
+    targets = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
+    return _Pairs(Z, np.where(similar, 1.0, -1.0), np.where(similar, *targets))
+
+
+def _random_start(d: int, p: int, rng: _Rng) -> _Array:
+    """Draw a point U on the Stiefel manifold."""
+    return np.linalg.qr(rng.standard_normal((d, p)))[0]
+
+
+# ---- Random triplets and percentiles, the same in both modules
+
+_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
+
+
+def _random_triplets(y: _Array, N: int, rng: _Rng) -> _Array:
+    """Draw N anchors, each with any classmate and any row of another class."""
+    n = len(y)
+    order = np.argsort(y, kind="stable")  # i, j and k are places in this order
+    starts = np.searchsorted(y[order], y[order])  # of each row's class
+    sizes = np.bincount(starts)[starts]
+    i = rng.choice(np.flatnonzero(sizes > 1), N)
+    j = starts[i] + (i - starts[i] + rng.integers(1, sizes[i])) % sizes[i]
+    k = (starts[i] + rng.integers(sizes[i], n)) % n
+    return order[np.column_stack([i, j, k])]
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: _Rng) -> _Array:
+    """Return percentiles of the distances among the rows of E, or among a sample of them."""
+    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
+    return np.percentile(D.clip(0), levels)
+
+
+# ---- Small helpers, the same in both modules
+
+_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
+_PIECE_WORK = 2**22  # entries of a matrix that a kernel may visit before Ctrl-C must be heard
+_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
+
+
+def _pieces(n: int, size: int) -> list[slice]:
+    size = max(size, 1)
+    return [slice(start, start + size) for start in range(0, n, size)]
+
+
+def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
+    """Call a function on each item, on `n_jobs` threads."""
+    with ThreadPoolExecutor(n_jobs) as threads:
+        return list((map if n_jobs == 1 else threads.map)(function, items))
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate.
+
+    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
+    """
+    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
+    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+
+
+def _squared_norms(X: _Array) -> _Array:
+    return np.einsum("ij,ij->i", X, X)
+
+
+def _pairwise(A: _Array, B: _Array) -> _Array:
+    """Return the squared distances between the rows of A and B, a'a + b'b - 2 a'b, as a product."""
+    aa = _squared_norms(A)
+    bb = _squared_norms(B)
+    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
+    right = np.column_stack([B, np.ones_like(bb), bb])
+    return left @ right.T
+
+
+@_jit
+def _dot(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -725,127 +750,99 @@ _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
 _EVENNESS = 0.7  # how far an anchor's unit follows its radius; see `_nearest_pairs`
-_COLUMN_RATE = 0.035  # see `_weigh_columns`; more would raise categories that mean nothing
 _LEAST_PICKING_RANK = 32  # neighbours in fewer directions mislead
 
 
-class _Pairs(NamedTuple):
-    Z: _Array
-    s: _Array
-    b: _Array
+class _Labels(NamedTuple):
+    classes: _Array
+    groups: _Array  # with none given, each row is its own
+
+    def samples(self, size: int, rng: _Rng) -> list[_Sample]:
+        rows = _draw(self.classes, size, rng)
+        return [_Sample(rows, self.classes[rows], self.groups[rows])]
 
 
-def _fit_nearest(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float | None, plan: _Plan
-) -> _Array:
-    """Add near pairs under the current metric, make one round, and again; then solve.
+def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -> _Array:
+    """The default fit: prepare a pool of rows, and solve problem (3) on their near pairs."""
+    rng = options.rng
+    pool = _draw(labels.classes, _POOL_ROWS, rng)
+    labels = _Labels(labels.classes[pool], labels.groups[pool])
+    tamed = _tame(X[pool], start.scale)
+    if start.weighs_columns:
+        weights = _column_weights(tamed, labels, options) ** options.strength
+        tamed *= weights
+        start = start._replace(scale=start.scale / weights)
+    start = _with_directions(start, tamed, labels.classes, rng)
+    E = start.coordinates(tamed)  # from here on, M0 is the identity
+    p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
+
+    def result(U: _Array, w: _Array) -> _Array:
+        U, w = _cut(U, w, E, p)
+        if start.U is not None:
+            w = w * _inside_gain(tamed, E, U * w @ U.T) ** options.strength
+        return _in_callers_units(start, options, U, w)
+
+    gamma = options.gamma or _NEAREST_GAMMA / X.shape[1] ** 1.5
+    rounds = _picking_rounds(E, labels, gamma * X.shape[1], p, options)
+    return result(*_run(rounds, result, options))
+
+
+def _picking_rounds(
+    E: _Array, labels: _Labels, total_gamma: float, p: int, options: _Options
+) -> _Rounds:
+    """Add near pairs under the metric so far, make one round, and again; then solve at rank p.
 
     Earlier pairs are kept, so that the rows which one round pushed apart do not return.
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
-    d = X.shape[1]
-    gamma = gamma or _NEAREST_GAMMA / d**1.5
-    frame = _weighed_frame(X, classes, init, standardize, gamma, plan)
-
-    # These rows make no pairs. They tell the data's rank, and which directions `_cut` keeps.
-    E = frame.coordinates(_centred(X[_draw(classes, plan.rng).rows]))
-    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
-    picking_rank = min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1])
-    watch = _Rounds(plan, lambda U, w: frame.metric(*_cut(U, w, E, p)))
-
-    picks = [_nearest_pairs(X, _draw(classes, plan.rng), frame, None, plan.n_jobs)]
-    problem = _per_pair(*_joined(picks), gamma * d, plan)
-    U, w = _start(problem, picking_rank, plan.rng)
+    pairs = _nearest_pairs(E, np.eye(E.shape[1]), labels, options)
+    problem = _per_pair(pairs, total_gamma, options)
+    U, w = _first_guess(problem, min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1]), options.rng)
     for _ in range(1, _PICKS):
-        U, w = _minimize(problem, U, w, plan, watch, rounds=1)
-        if watch.is_over:
-            return watch.result(U, w)
-        factor = U * np.sqrt(w) if w.any() else None
-        picks.append(_nearest_pairs(X, _draw(classes, plan.rng), frame, factor, plan.n_jobs))
-        problem = _per_pair(*_joined(picks), gamma * d, plan)
-    U, w = _cut(U, w, E, p)
-    U, w = _minimize(problem, U, w, plan, watch)
-    return watch.result(U, w)
+        U, w, objective, _ = next(_rounds(problem, U, w, options))
+        yield U, w, objective, False
+        more = _nearest_pairs(E, U * np.sqrt(w), labels, options)
+        pairs = _Pairs(*map(np.concatenate, zip(pairs, more, strict=True)))
+        problem = _per_pair(pairs, total_gamma, options)
+    yield from _rounds(problem, *_cut(U, w, E, p), options)
 
 
-def _weighed_frame(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float, plan: _Plan
-) -> _Frame:
-    """Choose M0: `init`, or else the columns' scale, weighed by how they part the classes."""
-    frame = _usual_frame(X, init, standardize, plan.rng)
-    if init is not None:
-        return frame
-    scale = frame.scale
-    if standardize:
-        rate = _COLUMN_RATE * min(gamma, 1)  # as gamma vanishes, labels must not count
-        for _ in range(_COLUMN_TESTS):
-            scale = _weigh_columns(X, [_draw(classes, plan.rng)], scale, rate, plan.n_jobs)
-
-    directions = _direction_count(X, max(_MOST_DIRECTIONS, plan.rank or 0))
-    if directions is None:
-        return _Frame(scale)
-    sample = classes.draw(_ENOUGH_ROWS, plan.rng)
-    span = _parting_basis(_standardized(X[sample.rows], scale), sample.labels, directions, plan.rng)
-    return _narrowed_frame(scale, span, np.eye(span.shape[1]), has_outside=plan.rank is None)
-
-
-def _draw(classes: _Classes, rng: np.random.Generator) -> _Sample:
-    """Draw a sample, and keep only some of its anchors."""
-    sample = classes.draw(_SAMPLE_ROWS, rng)
-    kept = _Classes(sample.labels[sample.anchors]).draw_rows(_ANCHORS, rng)
-    return sample._replace(anchors=sample.anchors[kept])
-
-
-def _nearest_pairs(
-    X: _Array, sample: _Sample, frame: _Frame, factor: _Array | None, n_jobs: int
-) -> _Pairs:
-    """Pair anchors with their nearest rows of both kinds, under M0 or the metric so far.
+def _nearest_pairs(E: _Array, root: _Array, labels: _Labels, options: _Options) -> _Pairs:
+    """Pair some anchors with their nearest rows of both kinds, under the metric ``root root'``.
 
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
-    framed = frame.coordinates(_centred(X[sample.rows]))
-    framed /= _largest_size(framed)
-    E = framed if factor is None else framed @ factor
-    _, neighbours = _search(E, sample, n_jobs)
-    neighbours = neighbours.with_both_kinds()
-    anchors = neighbours.anchors
-    near = neighbours.near
-    P, Q = np.where(neighbours.found, neighbours.distances, 0)
+    (sample,) = labels.samples(_SAMPLE_ROWS, options.rng)
+    E = E[sample.rows]
+    anchors = _draw(sample.classes, _ANCHORS, options.rng)
+    block = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
+    _, anchors, near = block
+    P, Q = _lengths(*block)
     radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
     is_trusted = P[0] <= Q.max(axis=0)
     if not is_trusted.any():  # one pair that any metric meets
-        return _Pairs(np.zeros((1, framed.shape[1]), np.float32), np.ones(1), np.ones(1))
-    # One with a wild radius may hold a code such as -9999.
-    is_trusted &= radius <= _WILD**2 * np.median(radius[is_trusted])
+        return _Pairs(0 * E[:1], np.ones(1), np.ones(1))
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
     # loss. Adding the median keeps anchors in crowded places from ruling it instead.
     unit = _EVENNESS * radius + np.median(radius[is_trusted])
     unit *= np.mean(radius / unit, where=is_trusted)  # the radii now average 1 in their units
 
-    kind, nth, a = np.nonzero(neighbours.found[:, :_PAIRS] & is_trusted)  # one entry a pair
-    first = framed[anchors[a]]
-    second = framed[near[kind, nth, a]]
-    Z = first - second
-    Z /= np.sqrt(unit[a, None])
-    s = np.where(kind == _SIMILAR, 1.0, -1.0)
-    b = (1 - _GAP * s) * (radius / unit)[a]
-    return _Pairs(Z.astype(np.float32), s, b)
-
-
-def _joined(picks: list[_Pairs]) -> _Pairs:
-    return _Pairs(*map(np.concatenate, zip(*picks, strict=True)))
+    kind, nth, a = np.nonzero((near[:, :_PAIRS] != anchors) & is_trusted)  # one entry a pair
+    Z = _weighted(E[anchors[a]] - E[near[kind, nth, a]], unit[a] ** -0.5)
+    sign = np.where(kind == _SIMILAR, 1.0, -1.0)
+    return _Pairs(Z, sign, (1 - _GAP * sign) * (radius / unit)[a])
 
 
 def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
     """Keep the p directions along which the rows E spread most under the metric."""
-    if len(w) == p:
+    if len(w) <= p:
         return U, w
-    factor = U * np.sqrt(w)
-    _, axes = np.linalg.eigh(np.cov(E @ factor, rowvar=False))
-    U, singular_values, _ = np.linalg.svd(factor @ axes[:, -p:], full_matrices=False)
+    root = U * np.sqrt(w)
+    _, axes = np.linalg.eigh(np.cov(E @ root, rowvar=False))
+    U, singular_values, _ = np.linalg.svd(root @ axes[:, -p:], full_matrices=False)
     return U, singular_values**2
 
 
@@ -874,56 +871,46 @@ class _Problem(NamedTuple):
 
     At the optimum of (3) each slack is as near its target as the constraint allows, so
     the slack term is gamma times the squared violations. The hinge of (7) is rounded into a
-    parabola over violations from 0 to `smoothing`. At 0 it is the true hinge, which has no
-    curvature, so a solver must smooth it before it calls `violated`.
+    parabola over violations from 0 to `smoothing`, as the true one has no curvature.
     """
 
-    Z: _Array  # may be float32, which halves the time and the memory
-    s: _Array
-    b: _Array
+    pairs: _Pairs  # Z may be float32, which halves the time and the memory
     gamma: float
     method: _Method
-    tol: float
-    smoothing: float = 0.0
+    smoothing: float = _NEGLIGIBLE
 
     def squares(self, U: _Array) -> _Array:
         """Return Y**2, whose product with w is the pairs' distances."""
-        Y = _product(self.Z, U)
-        return np.square(Y, out=Y)
+        return _product(self.pairs.Z, U) ** 2
 
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
             value, gradient = self.method.regularizer(w.copy())
-        if not np.isfinite(gradient).all():
-            value = np.inf
-        return float(value), np.asarray(gradient, dtype=float)
+        return value if np.isfinite(gradient).all() else np.inf, np.array(gradient, float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
-        r = np.maximum(self.s * (distances - self.b), 0)
-        if not self.method.is_hinge:
-            loss = np.sum(r * r)  # equation (3)
-        elif self.smoothing == 0:
-            loss = np.sum(r)  # equation (7)
-        else:
+        r = self.pairs.violations(distances)
+        losses = r * r  # equation (3)
+        if self.method.is_hinge:
             inner = np.minimum(r, self.smoothing)
-            loss = np.sum(r - inner + inner * inner / (2 * self.smoothing))
-        return self.regularize(w)[0] + self.gamma * float(loss)
+            losses = r - inner + inner * inner / (2 * self.smoothing)  # equation (7)
+        return float(self.regularize(w)[0] + self.gamma * losses.sum())
 
     def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
         """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
-        violations = self.s * (distances - self.b)
+        Z, sign, _ = self.pairs
+        violations = self.pairs.violations(distances)
         all_violators = np.flatnonzero(violations > 0)
-        for piece in _pieces(len(all_violators), _Z_PIECE // self.Z.shape[1]):
+        for piece in _pieces(len(all_violators), _Z_PIECE // Z.shape[1]):
             violators = all_violators[piece]
             r = violations[violators]
+            slope = 2 * r
+            curvature = np.full(len(r), 2.0)
             if self.method.is_hinge:
                 slope = np.minimum(r / self.smoothing, 1)
                 curvature = (r < self.smoothing) / self.smoothing
-            else:
-                slope = 2 * r
-                curvature = np.full(len(r), 2.0)
-            yield violators, self.gamma * self.s[violators] * slope, self.gamma * curvature
+            yield violators, self.gamma * sign[violators] * slope, self.gamma * curvature
 
 
 class _State(NamedTuple):
@@ -955,9 +942,7 @@ _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when j
 _LEAST_CURVATURE = 1e-9  # as a share of the mean one, so that no step divides by zero
 
 
-def _batch(
-    problem: _Problem, U: _Array, w: _Array, max_iter: int, watch: _Watch
-) -> tuple[_Array, _Array]:
+def _batch(problem: _Problem, U: _Array, w: _Array, tol: float) -> _Rounds:
     """Alternate between U and w, on all pairs at once. Problem (3)'s objective never rises.
 
     The hinge is solved through ever narrower smoothings. A smoothed hinge lies below the
@@ -965,38 +950,30 @@ def _batch(
     """
     smoothed = problem
     if problem.method.is_hinge:
-        size = float(np.mean(problem.b + _product(problem.squares(U), w)))
+        size = float(np.mean(problem.pairs.b + _product(problem.squares(U), w)))
         smoothed = problem._replace(smoothing=_FIRST_SMOOTHING * size + _NEGLIGIBLE)
-    state = _w_step(smoothed, U, w)
-    history = [state.objective]
+    allowed_share = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE)
     tau = 0.5
-    for _ in range(max_iter):
-        if _has_settled(history, _BATCH_WINDOW, problem.tol):  # but the smoothing is too wide
-            smoothed = smoothed._replace(smoothing=_NARROWING * smoothed.smoothing)
-            state = _w_step(smoothed, state.U, state.w)
-            history = [state.objective]
-        state = _align(smoothed, state)
-        tau = min(_TAU_GROWTH * tau, 1)
-        state, tau = _u_step(smoothed, state, tau)
-        history.append(state.objective)
-
-        objective = problem.objective(state.distances, state.w)
-        allowed = np.clip(_SMOOTHING_TOLS * problem.tol, *_SMOOTHING_RANGE) * abs(objective)
-        is_narrow = objective - state.objective <= allowed
-        if watch(state.U, state.w, objective):
-            break
-        if is_narrow and _has_settled(history, _BATCH_WINDOW, problem.tol):
-            break
-    return state.U, state.w
+    while True:
+        state = _w_step(smoothed, U, w)
+        history = [state.objective]
+        while not _has_settled(history, _BATCH_WINDOW, tol):
+            state, tau = _u_step(smoothed, _align(smoothed, state), min(_TAU_GROWTH * tau, 1))
+            history.append(state.objective)
+            U, w, distances, _ = state
+            objective = problem.objective(distances, w)
+            is_narrow = objective - state.objective <= allowed_share * abs(objective)
+            yield U, w, objective, is_narrow and _has_settled(history, _BATCH_WINDOW, tol)
+        smoothed = smoothed._replace(smoothing=_NARROWING * smoothed.smoothing)
 
 
-def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array, _Array]:
+def _first_guess(problem: _Problem, p: int, rng: _Rng) -> tuple[_Array, _Array]:
     """Start at w = 1, with U along the eigenvectors of the loss's gradient in M.
 
     At low rank they are sought among the differences' leading directions, which keeps
     d x d matrices out, and the p along which the loss falls fastest are taken.
     """
-    Z = problem.Z
+    Z = problem.pairs.Z
     d = Z.shape[1]
     count = min(max(_START_CHOICES * p, _START_DIRECTIONS), d)
     if count == d:
@@ -1006,9 +983,7 @@ def _start(problem: _Problem, p: int, rng: np.random.Generator) -> tuple[_Array,
         for _ in range(_START_PASSES):
             basis = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))[0]
     distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
-    barely_smoothed = problem._replace(smoothing=_NEGLIGIBLE)
-    S = _loss_gradient(barely_smoothed, basis, distances)
-    _, axes = np.linalg.eigh(S)
+    _, axes = np.linalg.eigh(_loss_gradient(problem, basis, distances))
     return basis @ axes[:, :p], np.ones(p)
 
 
@@ -1016,7 +991,7 @@ def _loss_gradient(problem: _Problem, basis: _Array, distances: _Array) -> _Arra
     """Return S, the loss's gradient in M, ``sum(slope z z')``, in the coordinates of a basis."""
     S = np.zeros((basis.shape[1], basis.shape[1]))
     for violators, slope, _ in problem.violated(distances):
-        Y = _product(problem.Z[violators], basis)
+        Y = _product(problem.pairs.Z[violators], basis)
         S += Y.T @ _weighted(Y, slope)
     return S
 
@@ -1102,7 +1077,7 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
     promise_per_tau = np.sum(gradient * move)
     for _ in range(_TRIES):
         promise = tau * promise_per_tau  # the decrease, to first order
-        if promise <= _rounding(problem.Z) * abs(state.objective):
+        if promise <= _rounding(problem.pairs.Z) * abs(state.objective):
             break
         trial = _w_step(problem, _cayley(U, G, tau), w)
         rise = trial.objective - state.objective
@@ -1139,7 +1114,7 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     S_rest = 0.0
     rest_stiffness = np.zeros(p)
     for violators, slope, loss_curvature in problem.violated(state.distances):
-        Z = problem.Z[violators]
+        Z = problem.pairs.Z[violators]
         Y = _product(Z, U)
         sloped = _weighted(Y, slope)
         curved = _weighted(Y * Y, np.sqrt(loss_curvature))
@@ -1168,58 +1143,107 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     return gradient, curvature + _LEAST_CURVATURE * curvature.mean() + _NEGLIGIBLE
 
 
-# ---- Weighing the columns, the same in both modules
+def _weighted(A: _Array, weights: _Array) -> _Array:
+    """Multiply each row of A by its weight, in the precision of A."""
+    return A * weights.astype(A.dtype)[:, None]
 
-_COLUMN_TESTS = 3  # rounds in which the columns are weighed; each finds better neighbours
+
+def _rounding(A: _Array) -> float:
+    """Return the relative error to expect of a long sum in the precision of A."""
+    return 16 * float(np.finfo(A.dtype).eps)
+
+
+# ---- Preparing the rows, the same in both modules
+
+_POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of more
+_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
+_WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
+_COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
+_COLUMN_ROWS = 1280  # of a sample that weighs them; with fewer, faint columns are missed
 _CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
-_COLUMN_LIMIT = 0.3  # of a round's change in a log scale; enough for faint principal components
+_COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further standard error,
+_COLUMN_LIMIT = 0.3  # up to this in a round
+_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
+_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
+_LEADING_PASSES = 2  # of the SVD that finds those directions; they need not be exact
+_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
 
 
-def _weigh_columns(
-    X: _Array, samples: list[_Sample], scale: _Array, rate: float, n_jobs: int
-) -> _Array:
-    """Return a scale that gives more weight to the columns that clearly part the classes.
+class _Start(NamedTuple):
+    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
+
+    scale: _Array
+    R: _Array | None = None  # the root of a caller's `init`; None stands for I
+    U: _Array | None = None
+    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
+    weighs_columns: bool = False
+    is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
+
+    def coordinates(self, Z: Any) -> _Array:
+        """Map rescaled rows to where this metric is the Euclidean one."""
+        for basis in self.U, self.R:
+            if basis is not None:
+                Z = _product(Z, basis)
+        return Z
+
+
+def _tame(X: Any, scale: _Array) -> Any:
+    """Centre and rescale rows to a typical length of 1, with wild values put at the centre.
+
+    Float32 then holds them, and nothing later need guard against a huge cell.
+    """
+    Z = _rescaled(X, scale)
+    squares = (Z * Z).sum(axis=1)
+    if squares.any():
+        Z /= np.sqrt(np.median(squares[squares > 0]))
+    Z[abs(Z) > _WILD] = 0
+    return Z.astype(np.float32)
+
+
+def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
+    """Give more weight to the columns that clearly part the classes, and less to others.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
     number a column to learn, it finds a few real columns among many, where a full matrix
-    would fit the noise first. Each standard error beyond chance changes a scale by `rate`.
+    would fit the noise first.
     """
-    gains = []
-    for sample in samples:
-        E, neighbours = _search(_standardized(X[sample.rows], scale), sample, n_jobs)
-        neighbours = neighbours.with_both_kinds()
-        shares = np.zeros((len(neighbours.anchors), 2, E.shape[1]), E.dtype)
-        _add_squares(E, neighbours.anchors, neighbours.near, shares)
-        shares /= shares.sum(axis=2, keepdims=True)
-        gains.append(shares[:, _DISSIMILAR] - shares[:, _SIMILAR])
-    gain = np.concatenate(gains)  # (anchors, columns)
-    if not len(gain):
-        return scale
-    standard_error = gain.std(axis=0, dtype=float) / np.sqrt(len(gain))
-    t = gain.mean(axis=0, dtype=float) / (standard_error + _NEGLIGIBLE)
-    evidence = t - t.clip(-_CHANCE, _CHANCE)
-    return scale / np.exp(np.clip(rate * evidence, -_COLUMN_LIMIT, _COLUMN_LIMIT))
+    weights = np.ones(Z.shape[1], np.float32)
+    for _ in range(_COLUMN_ROUNDS):
+        gains = []
+        for sample in labels.samples(_COLUMN_ROWS, options.rng):
+            block = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
+            shares = _squares_by_column(*block)
+            shares /= shares.sum(axis=2, keepdims=True)
+            gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
+        gain = np.concatenate(gains)  # (anchors, columns)
+        if len(gain):
+            t = gain.mean(axis=0) / (_standard_error(gain) + _NEGLIGIBLE)
+            change = _COLUMN_RATE * _beyond(t, _CHANCE)
+            weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
+    return weights
 
 
 @_jit
-def _add_squares(E: _Array, anchors: _Array, near: _Array, sums: _Array) -> None:
-    """Add each anchor's squared differences from its near rows to sums[anchor, kind, column]."""
-    for a in range(len(anchors)):
-        i = anchors[a]
+def _squares_by_column(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Sum each anchor's squared differences from its near rows: (kind, anchor, column)."""
+    sums = np.zeros((2, len(anchors), E.shape[1]), np.float32)
+    for a, i in enumerate(anchors):
         for kind in range(2):
-            for nth in range(near.shape[1]):
-                j = near[kind, nth, a]
+            for j in near[kind, :, a]:
                 for column in range(E.shape[1]):
-                    difference = E[i, column] - E[j, column]
-                    sums[a, kind, column] += difference * difference
+                    sums[kind, a, column] += (E[i, column] - E[j, column]) ** 2
+    return sums
 
 
-# ---- The directions that wide rows are learned in, the same in both modules
+def _standard_error(values: _Array) -> _Array:
+    """Return the standard error of each column's mean."""
+    return values.std(axis=0).astype(float) / np.sqrt(len(values))
 
-_MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
-_PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
-_LEADING_PASSES = 2  # of the randomised SVD; the directions need not be exact
+
+def _beyond(evidence: _Array, chance: float) -> _Array:
+    """Keep only the part of some evidence that lies beyond chance, on either side of 0."""
+    return evidence - evidence.clip(-chance, chance)
 
 
 def _direction_count(X: _Array, most: int) -> int | None:
@@ -1228,164 +1252,271 @@ def _direction_count(X: _Array, most: int) -> int | None:
     return most if d > min(n, most) else None
 
 
-def _parting_basis(X: Any, labels: _Array, rank: int, rng: np.random.Generator) -> _Array:
-    """Return the leading directions of rows, sorted by class, whose classes are moved apart.
+def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
+    """Give a start its U, if it needs one: the leading directions once classes are moved apart."""
+    if start.rank is None:
+        return start
+    rows = _draw(classes, _ENOUGH_ROWS, rng)
+    _, firsts, sizes = np.unique(classes[rows], return_index=True, return_counts=True)
 
-    They favour the directions in which the classes differ. If the rows number no more than
-    `rank`, they span all the rows' differences.
-    """
-    return _truncated_svd(X, rank, partial(_parted, labels), _LEADING_PASSES, rng)
+    def parted(A: _Array) -> _Array:
+        A = _less_its_mean(A)
+        means = np.add.reduceat(A, firsts) / sizes[:, None]
+        return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
 
-
-def _parted(labels: _Array, X: _Array) -> _Array:
-    """Centre rows that are sorted by class, and move each class farther out along its mean."""
-    X = _less_its_mean(X)
-    _, starts, sizes = np.unique(labels, return_index=True, return_counts=True)
-    means = np.add.reduceat(X, starts) / sizes[:, None]
-    return X + _PARTING * np.repeat(means, sizes, axis=0)
+    return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
 
 
-# ---- The leading directions of any rows
+def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
+    """Return the factor by which F must grow, lest the distance outside U drown it."""
+    whole = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2)
+    outside = whole - Y.var(axis=0).sum()
+    inside = np.sum(np.cov(Y.T, bias=True, dtype=Y.dtype) * F)
+    return max(_INSIDE * outside / (inside + _NEGLIGIBLE), 1)
 
-_SPARE_DIRECTIONS = 10  # carried by the SVD, so that a slow starter can join the leaders
-_LEAST_SINGULAR_VALUE = 1e-9  # as a share of the largest; below it a direction is rounding
+
+# ---- The truncated SVD, the same in both modules
+
+_SPARE_DIRECTIONS = 10  # carried beside the wanted ones, so that a slow starter can join them
+_LEAST_SINGULAR_VALUE = {4: 1e-5, 8: 1e-9}  # as a share of the largest, by the bytes of a float
 
 
 def _truncated_svd(
-    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: np.random.Generator
+    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: _Rng
 ) -> _Array:
     """Find the principal directions of ``centre(X)`` by subspace iteration.
 
     Only narrow products are centred, so a sparse X stays sparse.
     """
     size = min(rank + _SPARE_DIRECTIONS, *X.shape)
-    sketch = rng.standard_normal((size, X.shape[1]))
+    sketch = rng.standard_normal((size, X.shape[1])).astype(X.dtype)
     for _ in range(passes):
         narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
         left, _ = np.linalg.qr(centre(narrow))
         sketch = centre(left).T @ X
     if not sketch.any():  # all rows are equal, so any direction will do
         return np.eye(X.shape[1], 1)
-    return _leading_directions(sketch, rank)
+    return _singular_vectors(sketch, rank)
 
 
-def _leading_directions(sketch: _Array, rank: int) -> _Array:
-    """Return at most `rank` right singular vectors as columns, with fixed signs."""
-    U, values, _ = np.linalg.svd(sketch.T, full_matrices=False)
-    real_rank = np.count_nonzero(values > _LEAST_SINGULAR_VALUE * values[0])
-    U = U[:, : min(rank, real_rank)]
+def _singular_vectors(sketch: _Array, rank: int) -> _Array:
+    """Return at most `rank` right singular vectors as columns, without those that are rounding."""
+    U, values, _ = np.linalg.svd(sketch.T.astype(float), full_matrices=False)
+    is_real = values > _LEAST_SINGULAR_VALUE[sketch.itemsize] * values[0]
+    U = U[:, is_real][:, :rank]
     largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
     return U * np.sign(U[largest, np.arange(U.shape[1])])
 
 
-def _power(F: _Array, exponent: float) -> _Array:
-    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
-    values, vectors = np.linalg.eigh(F)
-    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
 
 
-# ---- The start from given pairs, the same in both modules
+# ---- Given pairs
 
-_LEAST_DIFFERENCE = 0.01  # squared and as a share of the mean, lest one column take all the weight
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter; finer ones gain nothing
+_GIVEN_GAMMA = 0.01  # times (pairs / columns)^2, since few pairs can all be met by chance,
+_MOST_GIVEN_GAMMA = 100.0  # but at most this, from where the regulariser hardly counts,
+_MINED_GAMMA = 0.5  # or this for mined pairs, whose optimum is worse than no learning
+_GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
+
+
+def _fit_given(
+    X: _Array, pairs: _Array, sign: _Array, b: _Array | None, start: _Start, options: _Options
+) -> _Array:
+    """Take as M0 what the pairs say in closed form, and solve from there."""
+    rng = options.rng
+    d = X.shape[1]
+    pool, pairs = _pool_of_given(pairs, len(X), rng)
+    tamed = _tame(X[pool], start.scale)
+    at_start = start.coordinates(tamed)
+    is_similar = sign > 0
+    similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
+    dissimilar = _any_pairs(len(pool), rng) if is_similar.all() else pairs[~is_similar]
+    is_mined = _share_nearer(at_start, similar, dissimilar, rng) < _MINED
+    if is_mined and b is None:
+        similar = pairs[is_similar] = _redrawn(similar, dissimilar, len(pool), rng)
+
+    # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
+    squared_pairs = 4 * (np.sum(sign > 0) + 1) * (np.sum(sign < 0) + 1)
+    most_gamma = _MINED_GAMMA if is_mined else _MOST_GIVEN_GAMMA
+    gamma = options.gamma or min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
+    _say(options.verbose, f"pairs: {'mined' if is_mined else 'not mined'}, gamma {gamma:.3g}")
+
+    M0 = start
+    if start.R is None:
+        if b is not None and options.rank is None:  # the part outside U would spoil the targets
+            M0 = start._replace(rank=None)
+        weights, M0, F = _closed_form(tamed, similar, dissimilar, M0, rng)
+        scale = start.scale / weights**options.strength
+        M0 = M0._replace(scale=scale, R=_power(F, options.strength / 2))
+    E = M0.coordinates(_rescaled(X[pool], M0.scale))
+    posed, size = _posed(E, pairs, sign, b, start.weighs_columns)
+    problem = _per_pair(posed, gamma * d, options)
+    p = _lowered_rank(posed.Z, options)
+    result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
+    U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
+    if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, "a gamma", rng):
+        return result(U, w)
+    identity = np.eye(at_start.shape[1])
+    most = options.rank or len(identity)
+    return _in_callers_units(start, options, *_cut(identity, identity.diagonal(), at_start, most))
+
+
+def _posed(
+    E: _Array, pairs: _Array, sign: _Array, b: _Array | None, is_standardized: bool
+) -> tuple[_Pairs, float]:
+    """Return the pairs' differences and targets, in units that free gamma of those of X.
+
+    A standardized M0 is brought to the size of a caller's targets. The second result is the
+    factor by which that makes the columns' scale grow.
+    """
+    if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
+        b = np.where(sign > 0, *_GIVEN_TARGETS)
+        Z = np.empty((len(pairs), E.shape[1]), np.float32)
+        for piece in _pieces(len(pairs), _Z_PIECE // E.shape[1]):
+            differences = _differences(E, pairs[piece])
+            lengths = _squared_norms(differences) * b.mean()
+            Z[piece] = _weighted(differences, np.where(lengths > 0, lengths, 1) ** -0.5)
+        return _Pairs(Z, sign, b / b.mean()), 1
+    Z = _differences(E, pairs)
+    length = _squared_norms(Z).mean() or 1.0
+    target = b.mean() or length
+    unit = length if is_standardized else target
+    Z /= np.sqrt(unit)
+    return _Pairs(Z, sign, b / target), np.sqrt(unit / target)
+
+
+# ---- What given pairs say, the same in both modules
+#
+# `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
+
+_MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
+_CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
+_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
+_LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
+_FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
+_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter, to choose among
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
-_MOST_EXCESS = 0.2  # no trust is left at this excess; the paper's boundary triplets show more
 
 
-def _start_from_pairs(
-    X: _Array,
-    similar: _Array,
-    dissimilar: _Array,
-    scale: _Array,
-    weighs_columns: bool,
-    rank: int | None,
-    rng: np.random.Generator,
-) -> tuple[_Array, _Array | None, _Array]:
-    """Return a scale, U and F: a metric from (m, 2) pairs of row numbers, in closed form.
+def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
+    """Return the rows that were judged and some others, and the judgements as places among them."""
+    pool = np.union1d(given, _at_most(np.arange(n), _ENOUGH_ROWS, rng))
+    return pool, np.searchsorted(pool, given)
 
-    F is the metric on `X / scale` or, if there is a `rank`, along that many directions U. The rows
-    of P and Q are here the differences p of similar pairs, and q of dissimilar ones.
+
+def _differences(E: _Array, pairs: _Array) -> _Array:
+    return E[pairs[:, 0]] - E[pairs[:, 1]]
+
+
+def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
+    """Return the chance that one of the first pairs is nearer than one of the second."""
+    P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
+    Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
+    return np.mean(_squared_norms(P) < _squared_norms(Q))
+
+
+def _any_pairs(n: int, rng: _Rng) -> _Array:
+    return rng.integers(n, size=(_ENOUGH_ROWS, 2))
+
+
+def _redrawn(similar: _Array, dissimilar: _Array, n: int, rng: _Rng) -> _Array:
+    """If the similar pairs join up into classes, give each first row any classmate as its second.
+
+    Pairs that were mined for being hard teach the opposite of the metric that mined them. The
+    classes that they reveal have no such bias.
     """
-    rows = _centred(_at_most(X, _ENOUGH_ROWS, rng)) / scale
-    lengths = _squared_norms(rows)
-    typical = np.sqrt(np.median(lengths[lengths > 0])) if lengths.any() else 1.0
-    rows /= typical
-    tame_rows = rows[_are_tame(rows)]
-    strangers = np.sqrt(2) * _less_its_mean(tame_rows)  # have the scatter of random differences
-    similar, P = _tame_differences(X, similar, scale * typical, rng)
+    links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
+    _, classes = connected_components(links)
+    first, second = classes[dissimilar.T]
+    if np.mean(first == second) > _CONFLICTS:
+        return similar
+    order = np.argsort(classes, kind="stable")
+    anchors = similar[:, 0]
+    starts = np.searchsorted(classes[order], classes[anchors])
+    sizes = np.bincount(classes)[classes[anchors]]
+    places = np.argsort(order)[anchors] - starts  # of the anchors in their classes
+    others = (places + rng.integers(1, sizes.clip(2))) % sizes
+    return np.column_stack([anchors, order[starts + others]])
 
-    if weighs_columns and P.any():
-        _, Q = _tame_differences(X, dissimilar, scale * typical, rng)
-        weights = _column_weights(P, Q if len(Q) else strangers)
-        scale = scale / weights
-        P *= weights
-        strangers *= weights
 
-    U = None
-    if rank is not None:
-        U = _truncated_svd(strangers, rank, _less_its_mean, _LEADING_PASSES, rng)
-        P = P @ U
-        strangers = strangers @ U
+def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
+    """Tell whether learning brought the similar pairs nearer than random ones; warn if not."""
+    if _share_nearer(E, similar, _any_pairs(len(E), rng), rng) >= _SOUND:
+        return True
+    _warn(
+        "even after learning, the similar rows are hardly nearer than random ones, so the starting "
+        "metric is returned. Similar and dissimilar may be swapped, or many may be wrong answers; "
+        f"pass {keyword} to learn all the same"
+    )
+    return False
+
+
+def _closed_form(
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
+) -> tuple[_Array, _Start, _Array]:
+    """Return the columns' weights, the start with its U, and a metric F on its coordinates.
+
+    Small steps cannot turn the axes on a few judgements, so the steps begin from these.
+    """
+    similar = rng.permutation(_at_most(similar, _ENOUGH_ROWS, rng))
+    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
+    weights = np.ones(Z.shape[1], np.float32)
+    if start.weighs_columns:
+        weights = _pair_weights(_differences(Z, similar), _differences(Z, dissimilar))
+    Z = Z * weights
+    start = _with_directions(start, Z, np.zeros(len(Z), int), rng)
+    Y = start.coordinates(Z)
 
     # A pair follows from the ones before it, in part, unless it brings a new row.
     _, first_entries = np.unique(similar, return_index=True)
     independent = np.unique(first_entries // 2)  # a pair is two entries
-    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + X.shape[1])
-    return scale, U, _power(_contrast(P, independent, strangers), power)
+    strangers = np.sqrt(2) * _less_its_mean(_at_most(Y, _ENOUGH_ROWS, rng))
+    F = _contrast(_differences(Y, similar), independent, _differences(Y, dissimilar), strangers)
+    return weights, start, _power(F, _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights)))
 
 
-def _differences(X: _Array, pairs: _Array) -> _Array:
-    return _floats(X[pairs[:, 0]]) - _floats(X[pairs[:, 1]])
-
-
-def _tame_differences(
-    X: _Array, pairs: _Array, scale: _Array, rng: np.random.Generator
-) -> tuple[_Array, _Array]:
-    """Return some of the pairs that are tame, in random order, and their rescaled differences."""
-    pairs = rng.permutation(_at_most(pairs, _ENOUGH_ROWS, rng))
-    Z = _differences(X, pairs) / scale
-    is_tame = _are_tame(Z)
-    return pairs[is_tame], Z[is_tame]
-
-
-def _are_tame(Z: _Array) -> _Array:
-    """Tell which rows are not far longer than 1, as a code such as -9999 makes them."""
-    return _squared_norms(Z) <= _WILD**2
-
-
-def _column_weights(P: _Array, Q: _Array) -> _Array:
+def _pair_weights(P: _Array, Q: _Array) -> _Array:
     """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    least = _LEAST_DIFFERENCE * (np.mean(P**2) + np.mean(Q**2)) / 2 + _NEGLIGIBLE
-    evidence = np.log((np.mean(Q**2, axis=0) + least) / (np.mean(P**2, axis=0) + least))
-    chance = _CHANCE * np.sqrt(2 / len(P) + 2 / len(Q))  # the root is its standard error
-    evidence -= evidence.clip(-chance, chance)
-    return np.exp(evidence / 2)
+    in_P = np.mean(P**2, axis=0, dtype=float)
+    in_Q = np.mean(Q**2, axis=0, dtype=float)
+    least = _LEAST_SPREAD * np.mean([in_P, in_Q]) + _NEGLIGIBLE
+    evidence = np.log((in_Q + least) / (in_P + least))
+    standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
+    return np.exp(_beyond(evidence, _CHANCE * standard_error) / 2, dtype=np.float32)
 
 
-def _contrast(P: _Array, independent: _Array, strangers: _Array) -> _Array:
-    """Return a metric that stresses where strangers differ more than similar rows do.
+def _contrast(P: _Array, independent: _Array, Q: _Array, strangers: _Array) -> _Array:
+    """Return a metric that stresses where random pairs differ more than similar ones do.
 
-    With Sp the scatter of the similar differences P and S that of the strangers', it is
-    the positive part of ``Sp^-1 - S^-1``, divided by `_EUCLIDEAN_SHARE` and added to I. Sp is
-    shrunk toward its mean variance, as far as the `independent` rows of P ask.
+    With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. Sp is shrunk toward its mean
+    variance, as far as the `independent` rows of P ask.
     """
     identity = np.eye(P.shape[1])
-    if len(independent) < 2 or not P.any() or not strangers.any():
+    if len(independent) < 2 or not P.any():
         return identity
-    span = _leading_directions(strangers.T @ strangers, len(identity))  # where rows differ at all
+    spread, span = _scatter(strangers)
+    span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
     P = P @ span
     variances, axes = _scatter(P)
     variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
-    spread, directions = _scatter(strangers @ whitening)
-    positive_part = 1 - 1 / spread.clip(1)  # of Sp^-1 - S^-1, along those directions
-    L = whitening @ directions * np.sqrt(positive_part)
-    return identity + L @ L.T * variances.mean() / _EUCLIDEAN_SHARE
+    spread, axes = _scatter(strangers @ whitening)
+    directions = whitening @ axes
+
+    # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
+    shown = np.mean((Q @ directions) ** 2, axis=0) / spread
+    spread *= np.minimum(shown / (np.median(shown) + _NEGLIGIBLE), 1)
+    positive_part = 1 - 1 / spread.clip(1)
+    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
+    return identity + directions * stress @ directions.T
 
 
 def _scatter(Z: _Array) -> tuple[_Array, _Array]:
     """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    Z = _floats(Z)
     variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
     return variances.clip(0) + _NEGLIGIBLE, axes
 
@@ -1408,255 +1539,7 @@ def _best_shrinkage(P: _Array) -> float:
     return _SHRINKAGES[np.argmin(costs)]
 
 
-def _trust_in_pairs(
-    X: _Array,
-    similar: _Array,
-    dissimilar: _Array,
-    scale: _Array,
-    R: _Array | None,
-    rng: np.random.Generator,
-) -> tuple[float, float]:
-    """Tell how far to trust the similar pairs and the dissimilar ones, each from 0 to 1.
-
-    Pairs that were mined for being hard teach the opposite of the metric that mined them. They
-    show under the starting metric, ``R R'`` on `X / scale`. Mined dissimilar pairs are nearer
-    than the similar ones. If the similar ones were mined too, then so are random pairs.
-    """
-    if not len(similar) or not len(dissimilar):
-        return 1.0, 1.0
-    similar = _at_most(similar, _ENOUGH_ROWS, rng)
-    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
-    shuffled = np.column_stack([dissimilar[:, 0], rng.permutation(dissimilar[:, 1])])
-    lengths = []
-    for pairs in (similar, dissimilar, shuffled):
-        Z = _differences(X, pairs) / scale
-        lengths.append(_squared_norms(Z if R is None else Z @ R))
-    P, Q, at_random = lengths
-
-    rows = len(np.union1d(similar, dissimilar))  # more pairs than this are no further evidence
-    chance = _CHANCE * np.sqrt(1 / min(len(P), rows) + 1 / min(len(Q), rows)) / 2
-    in_dissimilar = _trust(P, Q, chance)
-    return max(_trust(P, at_random, chance), in_dissimilar), in_dissimilar
-
-
-def _trust(P: _Array, Q: _Array, chance: float) -> float:
-    """Return 1, or less if a greater share of the distances Q than of P lies below some bound.
-
-    The largest such excess is Kolmogorov and Smirnov's. Only what is beyond `chance` counts.
-    """
-    share_of_Q = np.arange(1, len(Q) + 1) / len(Q)
-    share_of_P = np.searchsorted(np.sort(P), np.sort(Q), side="right") / len(P)
-    excess = np.max(share_of_Q - share_of_P) - chance
-    return float(np.clip(1 - excess / _MOST_EXCESS, 0, 1))
-
-
-# ---- Given pairs
-
-_GIVEN_GAMMA = 0.01  # times (pairs / columns)^2, since few pairs can all be met by chance,
-_MOST_GIVEN_GAMMA = 100.0  # but at most this, from where the regulariser hardly counts,
-_MINED_GAMMA = 0.5  # or this for mined pairs, whose optimum is worse than no learning
-_GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
-
-
-def _fit_given(
-    X: _Array,
-    pairs: _Array,
-    similar: _Array,
-    b: _Array | None,
-    init: Any,
-    standardize: bool,
-    gamma: float | None,
-    plan: _Plan,
-) -> _Array:
-    """Take as M0 what the pairs say in closed form, and solve from there."""
-    d = X.shape[1]
-    frame = _usual_frame(X, init, standardize, plan.rng)
-    similar_pairs = pairs[similar]
-    dissimilar_pairs = pairs[~similar]
-    in_similar, in_dissimilar = _trust_in_pairs(
-        X, similar_pairs, dissimilar_pairs, frame.scale, frame.basis, plan.rng
-    )
-    strength = in_similar * min(gamma or 1, 1)  # as a caller's gamma vanishes, so must learning
-    if gamma is None:
-        # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
-        # With as many of each kind, this is about the square of their number.
-        squared_pairs = 4 * (len(similar_pairs) + 1) * (len(dissimilar_pairs) + 1)
-        most_gamma = _MOST_GIVEN_GAMMA if in_dissimilar == 1 else _MINED_GAMMA
-        gamma = min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
-        gamma = in_similar * gamma + _NEGLIGIBLE
-
-    if init is None:
-        most = max(_MOST_DIRECTIONS, plan.rank or 0) if b is None else d  # targets count all of z
-        directions = _direction_count(X, most)
-        scale, span, F = _start_from_pairs(
-            X, similar_pairs, dissimilar_pairs, frame.scale, standardize, directions, plan.rng
-        )
-        scale = frame.scale * (scale / frame.scale) ** strength
-        root = _power(F, strength / 2)
-        frame = _narrowed_frame(scale, span, root, has_outside=plan.rank is None)
-
-    lengths = np.concatenate([_squared_norms(Z) for _, Z in _framed_differences(X, pairs, frame)])
-    dtype = np.float32 if b is None else float  # a caller's targets may lie any distance away
-    if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
-        units = np.where(lengths > 0, lengths, 1.0)
-        b = units * np.where(similar, *_GIVEN_TARGETS)
-        units *= np.mean(b / units)
-    else:
-        if init is None and standardize and b.any() and lengths.any():  # bring M0 to their size
-            frame = frame._replace(scale=frame.scale * np.sqrt(lengths.mean() / b.mean()))
-            lengths *= b.mean() / lengths.mean()
-        units = np.full(len(b), b.mean() or lengths.mean() or 1.0)  # which frees gamma of units
-
-    Z = np.empty((len(pairs), frame.coordinates(X[:1]).shape[1]), dtype)
-    for piece, differences in _framed_differences(X, pairs, frame):
-        Z[piece] = differences / np.sqrt(units[piece, None])
-    problem = _per_pair(Z, np.where(similar, 1.0, -1.0), b / units, gamma * d, plan)
-    U, w = _start(problem, _lowered_rank(plan, Z), plan.rng)
-    U, w = _minimize(problem, U, w, plan, _Rounds(plan, frame.metric))
-    return frame.metric(U, w)
-
-
-def _framed_differences(X: _Array, pairs: _Array, frame: _Frame) -> Iterator[tuple[slice, _Array]]:
-    """Yield the pairs' differences a piece at a time, as all of them in float64 may not fit."""
-    for piece in _pieces(len(pairs), _Z_PIECE // X.shape[1]):
-        yield piece, frame.coordinates(_differences(X, pairs[piece]))
-
-
 # ======== 4. Plumbing ======================================================================
-
-# The types of this part, and what each promises:
-#
-#   _Plan        A public function's keywords, checked; its `_Method` says which problem and solver.
-#   _Rounds      Counts a call's rounds, reports them, and knows when the call is over.
-#   _Frame       The coordinates in which M0 is I, and the way back to the caller's units.
-#   _Classes     Rows grouped by class. Its samples keep rare classes, and give rows a classmate.
-#   _Sample      Row numbers sorted by class. A "place" is a position in it, and not a row of X.
-#   _Neighbours  Each anchor's nearest rows of both kinds; never its copies or its own group.
-
-# ---- Small helpers, the same in both modules
-
-_PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
-_NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
-_CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-_PERCENTILE_ROWS = 1000  # whose half a million distances settle a percentile
-
-
-def _pieces(n: int, size: int) -> list[slice]:
-    size = max(size, 1)
-    return [slice(start, start + size) for start in range(0, n, size)]
-
-
-def _floats(X: Any) -> _Array:
-    """Return checked rows as C-ordered float64, which may be the caller's own array."""
-    return np.ascontiguousarray(X, dtype=float)
-
-
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
-    few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
-
-
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
-
-
-def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
-
-
-@_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
-
-
-def _pairwise(X: _Array, Y: _Array) -> _Array:
-    """Return the squared distances from the rows of X to those of Y."""
-    left, right = _product_factors(X, Y)
-    return left @ right.T
-
-
-def _product_factors(X: _Array, Y: _Array) -> tuple[_Array, _Array]:
-    """Write |x|^2 + |y|^2 - 2 x'y as one inner product; return the rows for each side."""
-    xx = _squared_norms(X)
-    yy = _squared_norms(Y)
-    left = np.column_stack([-2 * X, xx, np.ones_like(xx)])
-    right = np.column_stack([Y, np.ones_like(yy), yy])
-    return left, right
-
-
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
-def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
-    """Call a function on each item, on `n_jobs` threads."""
-    if n_jobs == 1:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(n_jobs) as pool:
-        return list(pool.map(function, items))
-
-
-def _noise(E: _Array) -> _Array:
-    """Bound the error of `_pairwise` between each row and those near it.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    precision = np.finfo(E.dtype)
-    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
-    return share * _squared_norms(E) + precision.tiny / precision.eps
-
-
-def _bounds(ordered: _Array, values: _Array) -> _Array:
-    """Return where each of some whole values starts and stops in a sorted array."""
-    return np.searchsorted(ordered, np.column_stack([values, values + 1]))
-
-
-def _with_a_classmate(labels: _Array) -> _Array:
-    return np.flatnonzero(np.bincount(labels)[labels] > 1)
-
-
-def _random_triplets(labels: _Array, N: int, rng: np.random.Generator) -> _Array:
-    """Draw N anchors among sorted labels, each with any classmate and any row of another class."""
-    n = len(labels)
-    i = rng.choice(_with_a_classmate(labels), N)
-    low, high = _bounds(labels, labels[i]).T
-    size = high - low
-    j = low + (i - low + rng.integers(1, size)) % size
-    k = (low + rng.integers(size, n)) % n
-    return np.column_stack([i, j, k])
-
-
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: np.random.Generator) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
-    D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
-    return np.percentile(D.clip(0), levels)
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
-
-
-def _warn(message: str, category: type[Warning]) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
 
 # ---- From the public functions to the solvers
 
@@ -1666,67 +1549,91 @@ _PAPER_GAMMA = 1000.0  # the paper gives none; values from 100 up serve alike
 _PAPER_TOL = 0.01  # the pairs are only a sample
 
 
-def _fit_random(
-    X: _Array, classes: _Classes, init: Any, standardize: bool, gamma: float | None, plan: _Plan
-) -> _Array:
+def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) -> _Array:
     """Rescale the rows, solve on the paper's pairs from a random U, and scale the result back."""
-    frame = _frame(_by_column(_standard_deviation, X), init, standardize)
-    sample = classes.draw(_ENOUGH_ROWS, plan.rng)
-    E = frame.coordinates(_centred(X[sample.rows]))
+    rng = options.rng
+    rows = _draw(labels.classes, _ENOUGH_ROWS, rng)
+    E = start.coordinates(_rescaled(X[rows], start.scale))
     d = E.shape[1]
-
-    Z, s, b = _random_pairs(E, sample.labels, plan.rng)
+    Z, sign, b = _random_pairs(E, labels.classes[rows], rng)
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
-    problem = _per_pair(Z / np.sqrt(unit), s, b / unit, (gamma or _PAPER_GAMMA) * d, plan)
+    gamma = options.gamma or _PAPER_GAMMA
+    problem = _per_pair(_Pairs(Z / np.sqrt(unit), sign, b / unit), gamma * d, options)
 
-    p = _lowered_rank(plan, Z=E - E[0])  # these span every difference of two rows
-    U, _ = np.linalg.qr(plan.rng.standard_normal((d, p)))
-    U, w = _minimize(problem, U, np.ones(p), plan, _Rounds(plan, frame.metric))
-    return frame.metric(U, w)
-
-
-def _minimize(
-    problem: _Problem, U: _Array, w: _Array, plan: _Plan, watch: _Rounds, rounds: int | None = None
-) -> tuple[_Array, _Array]:
-    """Run the caller's solver, for some rounds or until it is done. Online, w starts anew."""
-    rounds = rounds or plan.max_iter
-    if not plan.method.is_online:
-        return _batch(problem, U, w, rounds, watch)
-    return _algorithm_1(
-        _floats(problem.Z),
-        problem.s,
-        problem.b,
-        U,
-        gamma=problem.gamma,
-        k=min(int(plan.method.block_size or len(U)), len(U)),
-        max_iter=rounds,
-        tol=problem.tol,
-        rng=plan.rng,
-        n_jobs=plan.n_jobs,
-        watch=watch,
-    )
+    p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
+    rounds = _rounds(problem, _random_start(d, p, rng), np.ones(p), options)
+    result = partial(_in_callers_units, start, options)
+    return result(*_run(rounds, result, options))
 
 
-class _Rounds:
-    """Counts a call's rounds and reports each. `result` makes of U and w what the caller gets."""
+def _per_pair(pairs: _Pairs, total_gamma: float, options: _Options) -> _Problem:
+    """Pose a problem whose pairs share `total_gamma`, so that their number does not matter."""
+    return _Problem(pairs, total_gamma / len(pairs.Z), options.method)
 
-    def __init__(self, plan: _Plan, result: Callable[[_Array, _Array], Any]) -> None:
-        self.plan = plan
-        self.result = result
-        self.rounds = 0
-        self.is_over = False
 
-    def __call__(self, U: _Array, w: _Array, objective: float) -> bool:
-        self.rounds += 1
-        report = self.plan.report
-        if report.is_wanted and report.stops(self.rounds, self.result(U, w), objective):
-            self.is_over = True
-        elif self.rounds == self.plan.max_iter:
-            self.is_over = True
-            if self.plan.tol is not None:
-                message = f"the objective has not settled in {self.rounds} rounds"
-                _warn(f"{message}: raise max_iter or tol", RuntimeWarning)
-        return self.is_over
+def _rounds(problem: _Problem, U: _Array, w: _Array, options: _Options) -> _Rounds:
+    """Start the caller's solver. Online, w starts anew."""
+    tol = _NEAREST_TOL if options.tol is None else options.tol
+    if not problem.method.is_online:
+        return _batch(problem, U, w, tol)
+    pairs = problem.pairs._replace(Z=_floats(problem.pairs.Z))
+    k = problem.method.block_size or len(U)
+    return _alternate(pairs, U, problem.gamma, k, tol, options.rng)
+
+
+def _run(rounds: _Rounds, result: Callable[..., Any], options: _Options) -> tuple[_Array, _Array]:
+    """The one loop that reports and stops. `result` makes of U and w what the caller gets."""
+    for iteration, (U, w, objective, has_settled) in enumerate(islice(rounds, options.max_iter), 1):
+        is_stopped = options.report and options.report(_Progress(iteration, result(U, w), objective))
+        if is_stopped or has_settled:
+            return U, w
+    if options.tol is not None:
+        message = f"the objective has not settled in {iteration} rounds: raise max_iter or tol"
+        _warn(message, RuntimeWarning)
+    return U, w
+
+
+def _in_callers_units(start: _Start, options: _Options, U: _Array, w: _Array) -> _Array:
+    """Return M for ``U diag(w) U'`` on a start's coordinates."""
+    root = U * np.sqrt(w)
+    for basis in start.R, start.U:
+        if basis is not None:
+            root = basis @ root
+    M = root @ root.T
+    if start.U is not None and options.rank is None:  # outside its directions, the start stays
+        M += np.eye(len(M)) - start.U @ start.U.T
+    return M / np.outer(start.scale, start.scale)
+
+
+def _start_for(
+    X: _Array, init: Any, standardize: bool, is_paper: bool, options: _Options
+) -> _Start:
+    """Take as M0 a caller's `init`, the columns' scale, or the Euclidean distance."""
+    scale = np.ones(X.shape[1])
+    if standardize or init is not None:
+        scale = _by_column(np.std, X) if is_paper else _starting_scale(X, options.rng)
+    if init is not None:
+        scale, C = _check_init(init, scale)
+        return _Start(scale, components(C).T)
+    rank = _direction_count(X, max(_MOST_DIRECTIONS, options.rank or 0))
+    return _Start(scale, rank=rank, weighs_columns=standardize)
+
+
+def _rescaled(X: _Array, scale: _Array) -> _Array:
+    """Return `X / scale` as a new array, centred."""
+    Z = _centred(X)
+    Z /= scale
+    return Z
+
+
+def _lowered_rank(Z: _Array, options: _Options) -> int:
+    """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
+    d = Z.shape[1]
+    if options.rank is None:
+        return d
+    sketch = _product(Z, options.rng.standard_normal((d, min(options.rank, d))))
+    values = np.linalg.svd(sketch, compute_uv=False)
+    return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
 
 
 def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
@@ -1734,312 +1641,195 @@ def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
     return U[:, order], w[order]
 
 
-# ---- Posing a problem
-
-
-class _Frame(NamedTuple):
-    """The coordinates in which M0 is the identity: ``x / scale``, then ``@ basis``."""
-
-    scale: _Array
-    basis: _Array | None = None
-    span: _Array | None = None  # orthonormal; the basis's last column stands for all outside it
-
-    def coordinates(self, X: _Array) -> _Array:
-        rescaled = X / self.scale
-        return rescaled if self.basis is None else rescaled @ self.basis
-
-    def metric(self, U: _Array, w: _Array) -> _Array:
-        """Express U diag(w) U' in the caller's units."""
-        directions = U if self.basis is None else self.basis @ U
-        L = (directions * np.sqrt(w)).T
-        M = L.T @ L
-        if self.span is not None:
-            outside_weight = U[-1] ** 2 @ w
-            M += outside_weight * (np.eye(len(M)) - self.span @ self.span.T)
-        return M / np.outer(self.scale, self.scale)
-
-
-def _narrowed_frame(scale: _Array, span: _Array | None, R: _Array, has_outside: bool) -> _Frame:
-    """Return the frame of the metric ``R R'``, on all columns or along the directions of a span.
-
-    One more coordinate, in which no rows differ, gets the weight that the regulariser gives to
-    such a direction. All directions outside the span take that weight.
-    """
-    if span is None:
-        return _Frame(scale, R)
-    if not has_outside:
-        return _Frame(scale, span @ R)
-    return _Frame(scale, np.column_stack([span @ R, np.zeros(len(span))]), span)
-
-
-def _usual_frame(X: _Array, init: Any, standardize: bool, rng: np.random.Generator) -> _Frame:
-    """Take as M0 a caller's `init`, the starting scale, or the Euclidean distance."""
-    if init is None and not standardize:
-        return _Frame(np.ones(X.shape[1]))
-    return _frame(_starting_scale(_at_most(X, _ENOUGH_ROWS, rng), X), init, standardize)
-
-
-def _frame(scale: _Array, init: Any, standardize: bool) -> _Frame:
-    """Choose M0, given the scale that would standardize the columns."""
-    if init is None:
-        return _Frame(scale if standardize else np.ones(len(scale)))
-    C, _ = _check_metric(init, "init", len(scale))
-    scale, is_unseen = _resumed_scale(init, scale)
-    C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)  # those start alone
-    return _Frame(scale, components(C).T)
-
-
-def _per_pair(Z: _Array, s: _Array, b: _Array, total_gamma: float, plan: _Plan) -> _Problem:
-    """Pose a problem whose pairs share `total_gamma`, so that their number does not matter."""
-    tol = _NEAREST_TOL if plan.tol is None else plan.tol
-    return _Problem(Z, s, b, total_gamma / len(Z), plan.method, tol)
-
-
-def _lowered_rank(plan: _Plan, Z: _Array) -> int:
-    """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
-    d = Z.shape[1]
-    if plan.rank is None:
-        return d
-    sketch = _product(Z, plan.rng.standard_normal((d, min(plan.rank, d))))
-    values = np.linalg.svd(sketch, compute_uv=False)
-    return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
-
-
-def _warn_if_zero(M: _Array) -> None:
+def _warn_if_zero(M: _Array) -> _Array:
     if not M.any():
-        message = "the metric is zero, as the regularizer outweighs the pairs"
-        _warn(f"{message}: raise gamma", UserWarning)
-
-
-def _product(A: _Array, B: _Array) -> _Array:
-    """Return ``A @ B`` in the precision of A, the large one."""
-    return A @ B.astype(A.dtype, copy=False)
-
-
-def _weighted(A: _Array, weights: _Array) -> _Array:
-    """Multiply each row of A by its weight, in the precision of A."""
-    return A * weights.astype(A.dtype)[:, None]
-
-
-def _rounding(A: _Array) -> float:
-    """Return the relative error to expect of a long sum in the precision of A."""
-    return 16 * float(np.finfo(A.dtype).eps)
+        _warn("the metric is zero, as the regularizer outweighs the pairs: raise gamma")
+    return M
 
 
 # ---- The starting scale, the same in both modules
 
-_SUSPECT_SHARE = 0.05  # of a column's values, the farthest from its median, may be codes
-_WILD = 10  # such as -9999, if they lie this many times as far out as the next value
+_SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
+_JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
 
 
-def _by_column(spread_of: Callable[[_Array], _Array], X: _Array) -> _Array:
+def _starting_scale(X: _Array, rng: _Rng, extremes: _Array | None = None) -> _Array:
+    """Return how much two rows typically differ in each column, if they differ.
+
+    For a continuous column that is its standard deviation. Every 0/1 column gets the same
+    scale, however rare its ones, where z-scores would inflate the rare ones. If X is only a
+    part of the rows, `extremes` holds each column's least and greatest value in all.
+    """
+    scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
+    is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
+    others = X if extremes is None else extremes
+    scale[is_flat] = _by_column(_extreme_difference, others[:, is_flat])
+    return scale
+
+
+def _by_column(spread_of: Callable[..., _Array], X: _Array) -> _Array:
     """Measure the spread of the columns, a few at a time, from their sorted deviations."""
     scale = np.empty(X.shape[1])
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
         columns = np.sort(_floats(X.T[piece]))
-        medians = columns[:, [len(X) // 2]]
-        spread = spread_of(columns - medians)
-        least_spread = _CONSTANT * np.abs(columns).min(axis=1) + 1 / _MOST_VALUE
+        medians = columns[:, len(X) // 2]
+        spread = spread_of(columns - medians[:, None], axis=1)
+        least_spread = _CONSTANT * np.abs(medians) + 1 / _MOST_VALUE
         scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
     return scale
 
 
-def _starting_scale(some: _Array, X: _Array) -> _Array:
-    """Return how much two of some rows of X typically differ in each column, if they differ.
-
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
-    """
-    scale = _by_column(_typical_difference, some)
-    looks_constant = scale == _CONSTANT_SCALE  # but the rest of X may hold a rare value
-    scale[looks_constant] = _by_column(_two_valued_difference, X[:, looks_constant])
-    return scale
-
-
-def _typical_difference(deviations: _Array) -> _Array:
+def _typical_difference(deviations: _Array, axis: int) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
-    spread = deviations.std(axis=1, where=~_are_codes(deviations))
-    return spread / np.sqrt(_chance_to_differ(deviations) + _NEGLIGIBLE)
-
-
-def _two_valued_difference(deviations: _Array) -> _Array:
-    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
-    return np.ptp(deviations, axis=1) / np.sqrt(2)
-
-
-def _chance_to_differ(deviations: _Array) -> _Array:
-    n = deviations.shape[1]
+    n = deviations.shape[axis]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis=1)
-    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis)
+    chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
+    spread = deviations.std(axis, where=~_are_codes(deviations))
+    return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
+
+
+def _extreme_difference(deviations: _Array, axis: int) -> _Array:
+    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
+    return np.ptp(deviations, axis) / np.sqrt(2)
 
 
 def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
-    sizes = np.sort(np.abs(deviations))
-    nonzero = np.count_nonzero(deviations, axis=1)
-    suspects = np.minimum(np.ceil(_SUSPECT_SHARE * sizes.shape[1]), nonzero // 2)
-    rank_from_top = np.arange(sizes.shape[1] - 1, 0, -1)
-    is_suspect = rank_from_top <= suspects[:, None]
-    is_jump = sizes[:, 1:] > _WILD * sizes[:, :-1]
-    least_code = sizes[:, 1:].min(axis=1, where=is_suspect & is_jump, initial=np.inf)
-    return np.abs(deviations) >= least_code[:, None]
+    sizes = np.abs(deviations)
+    suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
+    farthest = np.sort(sizes)[:, -suspects - 1 :]
+    is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
+
+    # In a column of mostly one value, codes must be the fewer of the others.
+    rank_from_top = np.arange(is_jump.shape[1], 0, -1)
+    is_jump &= 2 * rank_from_top <= np.count_nonzero(sizes, axis=1, keepdims=True)
+    return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
-def _standard_deviation(deviations: _Array) -> _Array:
-    return deviations.std(axis=1)
+def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
+    """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
-
-def _resumed_scale(init: Any, scale: _Array) -> tuple[_Array, _Array]:
-    """Return the scale at which `init` has a unit diagonal, and the columns it has not seen.
-
-    A column that was constant when `init` was learned joins at an ordinary weight.
+    A column that was constant when `init` was learned joins alone, at an ordinary weight.
     """
-    norms = np.sqrt(np.abs(_floats(np.diagonal(init))))
-    if not norms.any():
-        raise ValueError("init is all zero; it must measure some distance")
-    unitless = norms * scale
+    C, norms = _check_metric(init, "init", len(scale))
+    _require(C.any(), "init", "a metric that measures some distance", "all zero")
+    unitless = norms * scale * (C.diagonal() > 0)
     varying = unitless[scale < _CONSTANT_SCALE]
-    heaviest = varying.max(initial=0)
-    is_unseen = unitless <= _UNSEEN * heaviest
-    ordinary = np.median(varying[varying > _UNSEEN * heaviest]) if heaviest else 1.0
+    least = _UNSEEN * varying.max(initial=0)
+    ordinary = np.median(varying[varying > least]) if least else 1.0
+    is_unseen = unitless <= least
 
-    resumed = scale / ordinary
-    resumed[~is_unseen] = 1 / norms[~is_unseen]
-    return resumed.clip(1 / _MOST_VALUE, _MOST_VALUE), is_unseen  # so that M stays finite
-
-
-def _standardized(X: _Array, scale: _Array) -> _Array:
-    """Centre and rescale X, and shrink all of it alike to at most 1, so that float32 holds it."""
-    Z = _centred(X)  # a new array, which wide rows make too costly to copy again
-    Z /= scale
-    Z /= _largest_size(Z)
-    return Z
+    C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
+    scale = np.where(is_unseen, scale / ordinary, 1 / norms)
+    return scale.clip(1 / _MOST_VALUE, _MOST_VALUE), C  # so that M stays finite
 
 
-def _largest_size(X: Any) -> float:
-    """Return the largest absolute value, or 1 if all are 0."""
-    return max(X.max(), -X.min()) or 1.0
+# ---- Samples and their neighbours, the same in both modules
 
-
-# ---- Neighbours, the same in both modules
-
+_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
+_HAND = 4  # a class comes with this many rows or not at all, so that its rows keep a classmate
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
-_NO_KEY = np.float32(np.inf).view(np.int32)  # fills a slot for which no row has been found
+_INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
+_NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
 
 
-class _Neighbours(NamedTuple):
-    """Each anchor's nearest rows: k similar ones and k dissimilar ones, the nearest first."""
+class _Sample(NamedTuple):
+    """Some rows, sorted by class. A "place" is a position in a sample."""
 
-    anchors: _Array  # (a,) places in the sample
-    near: _Array  # (2, k, a) places in the sample; the anchor's own where none was found
-    distances: _Array  # (2, k, a) to three digits; infinite where none was found
-    copies: int  # how many dissimilar rows were passed over as copies of an anchor
-
-    @property
-    def found(self) -> _Array:
-        return np.isfinite(self.distances)
-
-    def with_both_kinds(self) -> _Neighbours:
-        """Keep the anchors that can make a triplet."""
-        kept = self.found[:, 0].all(axis=0)
-        near = self.near.compress(kept, axis=2)
-        distances = self.distances.compress(kept, axis=2)
-        return _Neighbours(self.anchors[kept], near, distances, self.copies)
+    rows: _Array
+    classes: _Array
+    groups: _Array  # rows of one group are never each other's neighbours
 
 
-def _search(E: _Array, sample: _Sample, n_jobs: int) -> tuple[_Array, _Neighbours]:
-    """Return E as it was searched, and the anchors' neighbours.
+class _Block(NamedTuple):
+    """Many triplets: an anchor makes one with each two of its near rows that differ in kind."""
 
-    The product is twice as fast in float32. If that takes many different rows for copies, as it
-    does in clusters far from the origin, the search is made again in float64.
+    E: _Array  # rows in which the current metric is Euclidean
+    anchors: _Array  # (a,) places in E
+    near: _Array  # (2, k, a) k similar places and k dissimilar; the anchor's own if it has fewer
+
+
+def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
+    """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
+    rows = np.argsort(small_codes, kind="stable")
+    if len(rows) <= size:
+        return rows
+    sizes = np.bincount(classes)
+    sizes = sizes[sizes > 0]
+    sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
+    due = np.maximum(size * sizes / len(rows), size * _EVEN_SHARE / sharers)
+    quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
+    quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
+
+    # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
+    owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
+    stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
+    low, high = [stretch, stretch + 1] * sizes[owner] // quota[owner]
+    nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
+    firsts = np.cumsum(sizes) - sizes
+    return rows[firsts[owner] + nth]
+
+
+def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
+    """Return X, or `count` of its rows at random if it has more."""
+    return X if len(X) <= count else X[rng.choice(len(X), count, replace=False)]
+
+
+def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
+    """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
+
+    By default every row is an anchor. Those that can make no triplet are left out.
     """
-    for searched in (E.astype(np.float32), E):
-        neighbours = _neighbours(_distances_among(searched), sample, n_jobs)
-        if neighbours.copies <= len(sample.anchors):
-            break
-    return searched, neighbours
+    if anchors is None:
+        anchors = np.arange(len(E))
+    tags = np.array([sample.classes, sample.groups], np.int32)
 
-
-def _distances_among(E: _Array) -> _Distances:
-    """Return a function for the distances from all rows to some anchors, and the anchors' noise."""
-    left, right = _product_factors(E, E)
-    noise = _noise(E)
-    return lambda anchors: (left @ right[anchors].T, noise[anchors])
-
-
-def _neighbours(distances_to: _Distances, sample: _Sample, n_jobs: int) -> _Neighbours:
-    """Find each anchor's nearest rows of both kinds, passing over its group and its copies."""
-    near = np.empty((2, _NEIGHBOURS, len(sample.anchors)), np.int64)
-    least = np.empty(near.shape)
-    tags = np.array([sample.labels, sample.groups], np.int32)
-
-    def search(piece: slice) -> int:
-        anchors = sample.anchors[piece]
-        own_tags = tags[:, anchors]
-        D, noise, unit = _in_float32(*distances_to(anchors))
-        places, Q, copies = _nearest(D, noise, tags, own_tags, _DISSIMILAR)
-        near[_DISSIMILAR, :, piece] = places
-        least[_DISSIMILAR, :, piece] = Q
+    def search(piece: slice) -> list[_Array]:
+        own = anchors[piece]
+        D = _pairwise(E, E[own])
+        noise = _noise(E[own])
+        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR, 0, len(E))
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        mean_Q = Q.sum(axis=0, where=np.isfinite(Q)) / np.isfinite(Q).sum(axis=0).clip(1)
-        floor = noise + _NEAR_COPY * mean_Q
-        bounds = _bounds(sample.labels, sample.labels[anchors])
-        own = slice(bounds.min(), bounds.max())  # the rows of these anchors' classes
-        places, P, _ = _nearest(D[own], floor, tags[:, own], own_tags, _SIMILAR)
-        near[_SIMILAR, :, piece] = own.start + places
-        least[_SIMILAR, :, piece] = P
-        least[:, :, piece] *= unit
-        return copies
+        floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
+        first, last = sample.classes[own[[0, -1]]]
+        low, high = np.searchsorted(sample.classes, [first, last + 1])
+        similar, _ = _nearest(D, floor, tags, own, _SIMILAR, low, high)
+        return [similar, dissimilar]
 
-    copies = sum(_map(search, _pieces(len(sample.anchors), _LANES), n_jobs))
-    near = np.where(np.isfinite(least), near, sample.anchors)
-    return _Neighbours(sample.anchors, near, least, copies)
-
-
-def _in_float32(D: _Array, noise: _Array) -> tuple[_Array, _Array, float]:
-    """Return D and its noise in float32, and their unit. One huge cell makes the others tiny."""
-    if D.dtype == np.float32:
-        return D, noise, 1.0
-    unit = float(np.median(np.abs(D[:: len(D) // _CENTRE_ROWS + 1]))) or 1.0
-    with np.errstate(over="ignore"):  # an infinite distance is never near
-        return (D / unit).astype(np.float32, order="C"), (noise / unit).astype(np.float32), unit
+    near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
+    has_both = np.all(near[:, 0] != anchors, axis=0)
+    return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, own_tags: _Array, kind: int
-) -> tuple[_Array, _Array, int]:
+    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int, low: int, high: int
+) -> tuple[_Array, _Array]:
     """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    D is (rows, anchors), with at most `_LANES` anchors. `tags` holds the rows' labels and groups.
-    Rows of an anchor's group are passed over. So are those up to its `floor`, which are counted.
+    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows from `low`
+    to `high` are tried, and of them only those beyond an anchor's `floor`.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
     place_bits = np.int32(2 ** len(D).bit_length() - 1)
-    keys = np.full((_NEIGHBOURS, _LANES), _NO_KEY)
-    copies = np.zeros(len(floor), np.int32)
-    _keep_least(
-        D.view(np.int32),
-        floor.astype(np.float32).view(np.int32),
-        np.ascontiguousarray(tags),
-        np.ascontiguousarray(own_tags),
-        kind == _SIMILAR,
-        ~place_bits,
-        keys,
-        copies,
-    )
-    keys = keys[:, : len(floor)]
-    return keys & place_bits, (keys & ~place_bits).view(np.float32), int(copies.sum())
+    slots = np.empty((_NEIGHBOURS, _LANES), np.int32)
+    keys = slots[:, : len(anchors)]
+    keys[:] = _INFINITE | anchors
+    own_tags = tags.take(anchors, axis=1)
+    bits = D.view(np.int32)
+    _keep_least(bits, floor.view(np.int32), tags, own_tags, kind, low, high, ~place_bits, slots)
+    return keys & place_bits, (keys & ~place_bits).view(np.float32)
 
 
 @_jit
@@ -2048,138 +1838,75 @@ def _keep_least(
     floor: _Array,
     tags: _Array,
     own_tags: _Array,
-    wants_similar: bool,
+    kind: int,
+    low: int,
+    high: int,
     distance_bits: int,
-    keys: _Array,
-    copies: _Array,
+    slots: _Array,
 ) -> None:
     """Pass each row's key through each anchor's sorted slots; see `_nearest`.
 
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
-    slots = keys.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that the slots do not overlap
-    for place in range(len(D)):
+    slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
+    for place in range(low, high):
         label = tags[0, place]
         group = tags[1, place]
+        distances = D[place]
         for a in range(len(floor)):
-            is_wanted = ((label == own_tags[0, a]) == wants_similar) & (group != own_tags[1, a])
-            is_copy = D[place, a] <= floor[a]
-            copies[a] += is_wanted & is_copy
-            key = np.int32((D[place, a] & distance_bits) | place)
-            key = key if is_wanted & (not is_copy) else _NO_KEY
+            is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
+            key = np.int32((distances[a] & distance_bits) | place)
+            key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]
                 slots[nth, a] = min(kept, key)
                 key = max(kept, key)
 
 
-# ---- Sampling, the same in both modules
-
-_ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
-_EVEN_SHARE = 0.25  # of a sample's room goes to all classes alike, so that a rare one stays
-_LEAST_QUOTA = 4  # a class comes with this many rows or not at all, so that rows keep a classmate
-
-
-class _Sample(NamedTuple):
-    """Some rows of X, sorted by class."""
-
-    rows: _Array  # their numbers in X
-    labels: _Array
-    groups: _Array  # rows of one group are never each other's neighbours
-    anchors: _Array  # places in `rows`
+@_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for a, i in enumerate(anchors):
+        for kind in range(2):
+            for nth, j in enumerate(near[kind, :, a]):
+                total = np.float32(0)
+                for column in range(E.shape[1]):
+                    total += (E[i, column] - E[j, column]) ** 2
+                D[kind, nth, a] = total
+    return D
 
 
-class _Classes:
-    """Rows grouped by class, to be sampled again and again.
+_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
 
-    `labels` and `groups` cover all of X. Only `rows` are drawn, if they are given.
+
+def _noise(E: Any) -> _Array:
+    """Bound the error of `_pairwise` between each row and those near it.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
     """
-
-    def __init__(
-        self, labels: _Array, groups: _Array | None = None, rows: _Array | None = None
-    ) -> None:
-        self.labels = labels
-        self.groups = groups
-        if rows is None:
-            rows = np.arange(len(labels))
-        if groups is not None:
-            rows = _sorted_by(groups, rows)
-        self.rows = _sorted_by(labels, rows)  # by class, and within a class by group
-        sizes = np.bincount(labels[rows])
-        self.starts = np.cumsum(sizes) - sizes  # of each label in `self.rows`
-        self.stops = np.cumsum(sizes)
-        self.sizes = sizes[sizes > 0]
-        self.sorted_groups = None if groups is None else groups[self.rows]
-
-    def draw(self, size: int, rng: np.random.Generator) -> _Sample:
-        """Draw about `size` rows, or all if they are fewer. With no groups, each is its own."""
-        if self.groups is None or len(self.rows) <= size:
-            rows = self.draw_rows(size, rng)
-        else:  # a class is of use only if it comes with a second group, however small that is
-            without_partners = size * _LEAST_QUOTA // (_LEAST_QUOTA + 1)
-            least = min(size, _LEAST_QUOTA * len(self.sizes))
-            rows = self.draw_rows(max(without_partners, least), rng)
-            partners = self.partners(rows[::_LEAST_QUOTA], self.groups, rng)
-            rows = _sorted_by(self.labels, np.union1d(rows, partners))
-        groups = rows if self.groups is None else self.groups[rows]
-        return _sample_of(rows, self.labels[rows], groups)
-
-    def partners(self, rows: _Array, groups: _Array, rng: np.random.Generator) -> _Array:
-        """Draw for each row a classmate from another group, if its class has one."""
-        assert self.sorted_groups is not None
-        partners = []
-        for label in np.unique(self.labels[rows]):
-            members = slice(self.starts[label], self.stops[label])
-            size = members.stop - members.start
-            own_groups = groups[rows[self.labels[rows] == label]]
-            own_start, own_stop = _bounds(self.sorted_groups[members], own_groups).T
-            outsiders = size - (own_stop - own_start)
-            beyond_own_group = rng.integers(np.maximum(outsiders, 1))
-            partners.append(self.rows[members][(own_stop + beyond_own_group) % size])
-        return np.concatenate(partners)
-
-    def draw_rows(self, size: int, rng: np.random.Generator) -> _Array:
-        """Draw about `size` rows, sorted by class, giving classes room in proportion."""
-        sizes = self.sizes
-        n = len(self.rows)
-        if n <= size:
-            return self.rows
-        sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-        due = np.maximum(size * sizes / n, size * _EVEN_SHARE / sharers)
-        quota = np.minimum(sizes, np.maximum(due, _LEAST_QUOTA)).astype(np.int64)
-        quota *= rng.random(len(sizes)) * quota < due  # a class due less takes its chance
-
-        # Cut each class into as many stretches as its quota, and draw a row from each. The
-        # cuts start anywhere, or rows in the shorter stretches would always be the likelier.
-        class_of = np.repeat(np.arange(len(sizes)), quota)  # each stretch
-        stretch = np.arange(len(class_of)) - (np.cumsum(quota) - quota)[class_of]
-        low = stretch * sizes[class_of] // quota[class_of]
-        high = (stretch + 1) * sizes[class_of] // quota[class_of]
-        first_cut = rng.integers(sizes)[class_of]
-        nth = (first_cut + rng.integers(low, high)) % sizes[class_of]
-        class_start = np.cumsum(sizes) - sizes
-        return self.rows[class_start[class_of] + nth]
-
-
-def _sorted_by(codes: _Array, rows: _Array) -> _Array:
-    """Sort rows by their codes, and keep the order of equal ones."""
-    keys = codes[rows]
-    keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))  # small types sort faster
-    return rows[np.argsort(keys, kind="stable")]
-
-
-def _sample_of(rows: _Array, labels: _Array, groups: _Array) -> _Sample:
-    """Take as anchors all the rows that have a classmate."""
-    return _Sample(rows, labels, groups, _with_a_classmate(labels))
+    precision = np.finfo(E.dtype)
+    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
+    return share * (E * E).sum(axis=1) + precision.tiny / precision.eps
 
 
 # ---- Factors and reports, the same in both modules
 
 
-def _at_most(X: Any, count: int, rng: np.random.Generator) -> Any:
-    """Return X, or `count` of its rows at random if it has more."""
-    n = X.shape[0]
-    return X if n <= count else X[rng.choice(n, count, replace=False)]
+def _floats(X: Any) -> _Array:
+    """Return checked rows as C-ordered float64, which may be the caller's own array."""
+    return np.ascontiguousarray(X, dtype=float)
+
+
+def _product(A: Any, B: _Array) -> _Array:
+    """Return ``A @ B`` in the precision of A, the large one."""
+    return A @ B.astype(A.dtype, copy=False)
+
+
+def _power(F: _Array, exponent: float) -> _Array:
+    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
+    values, vectors = np.linalg.eigh(F)
+    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
 
 
 def _factor(C: _Array, norms: _Array) -> _Array:
@@ -2193,163 +1920,168 @@ def _factor(C: _Array, norms: _Array) -> _Array:
 def _components(C: _Array, norms: _Array, X: _Array | None = None) -> _Array:
     """Return L for the metric that `_check_metric` gave, ordered as `components` says."""
     L = _factor(C, norms)
-    spread = L.T if X is None else (X - X.mean(axis=0)) @ L.T
+    spread = L.T if X is None else _less_its_mean(X) @ L.T
     _, axes = np.linalg.eigh(spread.T @ spread)
     L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
     largest = np.abs(L / norms).argmax(axis=1)  # each row's largest entry is to be positive
     return L * np.sign(L[np.arange(len(L)), largest])[:, None]
 
 
-class _Reporter:
-    """Tells the caller of each round, by a line on stderr and through a callback."""
+def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
+    """Return a function that reports a round and tells whether to stop; None if nobody listens."""
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function or None; got {callback!r}")
+    began = time.perf_counter()
 
-    def __init__(self, verbose: bool, callback: _Callback) -> None:
-        if callback is not None and not callable(callback):
-            raise TypeError(f"callback must be a function or None; got {callback!r}")
-        self.verbose = verbose
-        self.callback = callback
-        self.is_wanted = verbose or callback is not None  # if not, a round's metric is never built
-        self.began = time.perf_counter()
+    def report(progress: _Progress) -> bool:
+        seconds = time.perf_counter() - began
+        figure = f"{progress._fields[-1]} {progress[-1]:.6g}"
+        _say(verbose, f"round {progress.iteration}: {figure}, {seconds:.2f} s")
+        answer = callback is not None and callback(progress)
+        return answer is True or answer is np.True_
 
-    def stops(self, iteration: int, metric: Any, figure: Any) -> bool:
-        """Report a round, and tell whether the caller wants to stop."""
-        if self.verbose:
-            seconds = time.perf_counter() - self.began
-            news = f"{_Progress._fields[2]} {figure:.6g}, {seconds:.2f} s"
-            print(f"{__name__} round {iteration}: {news}", file=sys.stderr)
-        if self.callback is None:
-            return False
-        answer = self.callback(_Progress(iteration, metric, figure))
-        return isinstance(answer, bool | np.bool_) and bool(answer)
+    return report if verbose or callback is not None else None
+
+
+def _say(verbose: bool, news: str) -> None:
+    if verbose:
+        print(__name__, news, file=sys.stderr)
+
+
+def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
+
+
+def _is_definite(A: _Array) -> bool:
+    try:
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+    except np.linalg.LinAlgError:
+        return False
 
 
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
-_NOT_FINITE = f", but must be finite (no NaN, no infinity, below {_MOST_VALUE:g})"
 _MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
-_PEAK_MATRICES = 12  # d x d, that a fit in all directions holds at once
 _MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
-_LABEL_SETS = (
-    "For several labels a row, give ldmlt.fit (in ldmlt.py) an (n, labels) matrix of 0 and 1, "
-    "as scikit-learn's MultiLabelBinarizer makes of lists of tags"
-)
-_SEVERAL_TARGETS = (
-    "For several numbers a row, call ldmlt.fit_regression (in ldmlt.py) on each column, "
-    "np.asarray(y)[:, j], and use each metric for its own target"
-)
-_FROM_OTHER_GROUPS = "but a row's similar neighbours must come from other groups"
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
+_NO_NUMBERS = (str, bytes, np.complexfloating, np.datetime64, np.timedelta64)  # which float() takes
+_REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
+_SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
 
-def _refuse_sparse(X: Any) -> None:
-    """Tell a caller who has no classes what to do with sparse rows."""
-    if sparse.issparse(X):
-        raise TypeError(
-            "X is sparse, and must be dense here: pass X.toarray(), or for wide data "
-            "TruncatedSVD(256).fit_transform(X), with TruncatedSVD from sklearn.decomposition"
-        )
+def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
+    """Say what an argument must be, unless it is that."""
+    if not holds:
+        raise ValueError(f"{name} must be {allowed}; got {value!r}")
 
 
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
-    array = _as_array(value, name, ndim)
-    columns = _names(value)
-    _refuse_vectors_in_cells(array, name, columns)
-    if array.ndim != ndim:
-        message = f"{name} must be {ndim}-D; got shape {array.shape}"
-        if name == "X" and array.ndim > 2:
-            message += "; for series of equal length, or images, pass X.reshape(len(X), -1)"
-        elif ndim == 2 and array.ndim < 2:
-            message += "; use reshape(1, -1) for one row, reshape(-1, 1) for one column"
-        raise ValueError(message)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError(_cell(name, np.argwhere(value.mask)[0], "masked") + _NOT_FINITE)
-    if array.dtype.kind in "OSTU":
-        array = _unbox(array, name, columns)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers; got {array.dtype}")
-
-    lowest = float(array.min(initial=0))  # NaN if there is one
-    highest = float(array.max(initial=0))
-    if not -_MOST_VALUE < lowest <= highest < _MOST_VALUE:
-        index = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
-        raise ValueError(_cell(name, index, array[tuple(index)], columns) + _NOT_FINITE)
+    if sparse.issparse(value):
+        remedy = f"pass {name}.toarray(), or for wide rows TruncatedSVD(256).fit_transform({name})"
+        raise TypeError(f"{name} is sparse, and must be dense here: {remedy}")
+    try:
+        array = _as_numbers(value)
+    except (TypeError, ValueError) as error:
+        wanted = f"a {ndim}-D array of real numbers, with no text (np.stack joins vectors)"
+        raise TypeError(f"{name} must be {wanted}: {error}") from None
+    advice = ", as X.reshape(len(X), -1) is" if name == "X" else ""
+    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D{advice}", array.shape)
+    if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
+        column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
+        seen = f"{name}{place} is {array[tuple(place)]}{column}"
+        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
     return array
 
 
-def _as_array(value: Any, name: str, ndim: int) -> _Array:
-    if sparse.issparse(value):
-        raise TypeError(
-            f"{name} is sparse, and must be dense here: pass {name}.toarray(). For wide data, "
-            "ldmlt.py has ldmlt.fit_compressed, then distances or transform(..., reduced=True)"
-        )
+def _as_numbers(value: Any) -> _Array:
+    """Convert what is surely a real number, and make NaN of what is missing."""
     is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
     dtypes = set(value.dtypes) if is_dataframe else set()
-    try:
-        if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-            return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a {ndim}-D array of numbers: {error}") from None
+    if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+        return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
+    array = np.asarray(value)
+    types = {array.dtype.type}
+    if array.dtype.kind in "OSTU":
+        types = set(map(type, array.flat))
+        array = array.astype(float)  # its error quotes a cell that is no number
+    for cell_type in types:
+        if issubclass(cell_type, _NO_NUMBERS) or array.dtype.kind not in "biuf":
+            raise TypeError(f"got {cell_type.__name__}")
+    return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def _refuse_vectors_in_cells(array: _Array, name: str, columns: list[Any]) -> None:
-    """Look in the first row for a cell that holds a whole vector, such as an embedding."""
-    if array.dtype != object or array.ndim == 0:
-        return
-    for column, item in enumerate(array[:1].ravel()):
-        if isinstance(item, np.ndarray | list | tuple) and np.ndim(item):
-            index = [0] if array.ndim == 1 else [0, column]
-            seen = _cell(name, index, "a vector", columns)
-            raise TypeError(f"{seen}: stack such a column into rows, with np.stack(column)")
+def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
+    """Return a dense table of samples."""
+    data = _check_array(X, name, 2)
+    _require(len(data) >= least and data.shape[1], name, "a table that is not empty", data.shape)
+    return data
 
 
-def _unbox(array: _Array, name: str, columns: list[Any]) -> _Array:
-    """Convert Python objects to floats, or name the cell that is to blame.
-
-    One bad cell makes a CSV reader keep its whole column as text. So text that reads as a
-    number is named only if no cell is worse.
-    """
-    cells = array.astype(object, copy=False)
-    bad_types = set()
-    for cell_type in set(map(type, cells.flat)):
-        if issubclass(cell_type, str | bytes | complex) or not hasattr(cell_type, "__float__"):
-            bad_types.add(cell_type)
-    if not bad_types:
-        return cells.astype(float)
-
-    blamed = None
-    for index, item in np.ndenumerate(cells):
-        if type(item) in bad_types:
-            if not isinstance(_spelling(item), Decimal):
-                blamed = index
-                break
-            blamed = blamed or index
-    item = cells[blamed]
-    if _is_missing(item):
-        raise ValueError(_cell(name, blamed, item, columns) + _NOT_FINITE)
-    seen = _cell(name, blamed, f"{item!r} ({type(item).__name__})", columns)
-    raise TypeError(f"{name} must hold real numbers, not text or other values; {seen}")
+def _check_table(X: Any, least: int = 1) -> _Array:
+    """Return rows that are narrow enough for a dense fit."""
+    data = _check_rows(X, "X", least)
+    _check_width(data.shape[1])
+    return data
 
 
-def _spelling(item: Any) -> str | Decimal:
-    """Return what a value says, whatever its type, case and spacing."""
-    text = item.decode(errors="replace") if isinstance(item, bytes) else str(item)
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    try:
-        return Decimal(text) if Decimal(text).is_finite() else text
-    except ArithmeticError:
-        return text
+def _check_width(d: int) -> None:
+    allowed = f"within the limit of {_MOST_COLUMNS:,} columns; beyond it, use ldmlt.fit_compressed"
+    _require(d <= _MOST_COLUMNS, "a dense metric", allowed, d)
 
 
-def _cell(name: str, index: Any, item: Any, columns: Sequence[Any] = ()) -> str:
-    """Say what one cell holds, as in: X[7, 1] is nan, in column 'pay'."""
-    index = np.ravel(index).tolist()
-    if columns:
-        return f"{name}{index} is {item}, in column {columns[index[-1]]!r}"
-    return f"{name}{index} is {item}"
+def _names(table: Any) -> list[str]:
+    """Return a table's column names, as text, which is what a file gives back."""
+    return list(map(str, getattr(table, "column_names", getattr(table, "columns", ()))))
+
+
+def _check_names(**tables: Any) -> None:
+    """Refuse tables whose column names differ, since they are read by position."""
+    for one, other in combinations(tables, 2):
+        first = _names(tables[one])
+        second = _names(tables[other])
+        default_numbers = list(map(str, range(len(first))))
+        if default_numbers in (first, second) and set(first) != set(second):
+            continue  # those are no names, unless the other table has them in another order
+        for expected, name in zip(first, second, strict=False):
+            if name != expected:
+                seen = f"a column is {name!r} in {other}, but {expected!r} in {one}"
+                raise ValueError(f"{seen}: give both the same columns in the same order")
+
+
+def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
+    """Return n labels, none of them missing."""
+    labels = np.asarray(y)
+    if labels.dtype.kind in "SU":
+        labels = np.asarray(y, object)  # or a NaN among strings would become "nan"
+    holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
+    allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
+    _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
+    labels = labels.ravel()
+    is_missing = np.zeros(n, bool)
+    if labels.dtype.kind in "OT":
+        is_missing = np.fromiter(map(_is_missing, labels), bool, n)
+    elif labels.dtype.kind in "fcmM":
+        is_missing = ~np.isfinite(labels)
+    if np.ma.isMaskedArray(y):
+        is_missing |= y.mask.ravel()
+    if is_missing.any():
+        row = is_missing.argmax()
+        raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]}")
+    return labels
 
 
 def _is_missing(item: Any) -> bool:
@@ -2359,190 +2091,84 @@ def _is_missing(item: Any) -> bool:
         return True
 
 
-def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
-    """Return a dense table of samples."""
-    data = _check_array(X, name, 2)
-    if len(data) < least or data.shape[1] == 0:
-        raise ValueError(f"{name} is empty (no rows or no columns): its shape is {data.shape}")
-    return data
-
-
-def _names(table: Any) -> list[Any]:
-    return list(getattr(table, "column_names", getattr(table, "columns", ())))
-
-
-def _check_names(**tables: list[Any]) -> None:
-    """Refuse tables whose column names differ, since they are read by position.
-
-    Names are compared as text, which is what a file gives back. A DataFrame's default numbers
-    are no names, unless the other table has them in another order.
-    """
-    for one, other in combinations(tables, 2):
-        first = [str(name) for name in tables[one]]
-        second = [str(name) for name in tables[other]]
-        default_numbers = [str(number) for number in range(len(first))]
-        if default_numbers in (first, second) and set(first) != set(second):
-            continue
-        for column in range(min(len(first), len(second))):
-            if first[column] != second[column]:
-                raise ValueError(
-                    f"column {column} is {second[column]!r} in {other}, but {first[column]!r} "
-                    f"in {one}: give both the same columns in the same order"
-                )
-
-
-def _check_table(X: Any, name: str = "X", least: int = 1) -> _Array:
-    """Return rows that are narrow enough for a dense fit."""
-    data = _check_rows(X, name, least)
-    _check_width(data.shape[1])
-    return data
-
-
-def _check_width(d: int) -> None:
-    if d > _MOST_COLUMNS:
-        gibibytes = _PEAK_MATRICES * np.dtype(float).itemsize * d * d / 2**30
-        raise ValueError(
-            f"a dense fit on {d:,} columns can need about {gibibytes:,.0f} GiB, and the limit is "
-            f"{_MOST_COLUMNS:,} columns: use ldmlt.fit_compressed, in ldmlt.py"
-        )
-
-
-def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
-    """Return n labels, none of them missing."""
-    try:
-        labels = np.asarray(y)
-    except ValueError:  # lists of differing lengths
-        labels = np.asarray(y, dtype=object)
-    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):
-        labels = np.asarray(y, dtype=object)  # or a NaN among strings would become "nan"
-    types = set(map(type, labels.flat)) if labels.dtype == object else set()
-    holds_lists = any(label_type.__hash__ is None for label_type in types)
-    if holds_lists or labels.shape not in ((n,), (n, 1)):
-        seen = "lists or sets" if holds_lists else f"shape {getattr(y, 'shape', labels.shape)}"
-        message = f"{name} must be 1-D with length {n}, one label a row; got {seen}"
-        if name == "y" and (holds_lists or labels.ndim != 1):
-            message += f". {_advice_for_columns(labels)}"
-        raise ValueError(message)
-
-    labels = labels.ravel()
-    is_missing = np.zeros(n, bool)
-    if np.ma.isMaskedArray(y):
-        is_missing |= np.ma.getmaskarray(y).ravel()
-    if labels.dtype.kind in "OT":
-        is_missing |= np.fromiter(map(_is_missing, labels), bool, n)
-    elif labels.dtype.kind in "fcmM":
-        is_missing |= ~np.isfinite(labels)
-    if is_missing.any():
-        row = is_missing.argmax()
-        raise ValueError(f"{name} has a missing label: {_cell(name, row, labels[row])}")
-    return labels
-
-
-def _advice_for_columns(values: _Array) -> str:
-    """Say what to do with a y that holds several values a row."""
-    are_numbers = values.dtype.kind == "f" and (values % 1 > 0).any()
-    return _SEVERAL_TARGETS if are_numbers else _LABEL_SETS
-
-
-def _encode(y: _Array) -> tuple[_Array, _Array]:
+def _encode(y: _Array) -> tuple[_Array, list[Any]]:
     """Number classes in order of appearance, so that their names cannot matter; return both."""
     if y.dtype == object:
         codes: dict[Any, int] = {}
-        labels = np.array([codes.setdefault(name, len(codes)) for name in y], np.int64)
-        return labels, np.fromiter(codes, object)
+        return np.array([codes.setdefault(name, len(codes)) for name in y]), list(codes)
     names, first_rows, name_of_row = np.unique(y, return_index=True, return_inverse=True)
     by_appearance = np.argsort(first_rows)
-    code_of_name = np.empty(len(names), np.int64)
-    code_of_name[by_appearance] = np.arange(len(names))
-    return code_of_name[name_of_row], names[by_appearance]
+    return np.argsort(by_appearance)[name_of_row], names[by_appearance].tolist()
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from."""
-    labels, names = _encode(_check_labels(y, n))
+    classes, names = _encode(_check_labels(y, n))
     if len(names) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {names.tolist()[0]!r}")
-    if len(names) == n or _are_measurements(labels, names):
-        raise ValueError(
-            f"y must hold classes, but most rows are each their own class ({names[:3].tolist()}, "
-            "...), as with an id or a regression target (use ldmlt.fit_regression, in ldmlt.py)"
-        )
-    _warn_of_odd_labels(names)
-    return labels
+        raise ValueError(f"y needs at least 2 classes; got one class, {names[0]!r}")
+    has_fractions = any(isinstance(name, float) and name % 1 for name in names)
+    lone_rows = np.sum(np.bincount(classes) == 1)
+    if lone_rows == n or (has_fractions and lone_rows > max(n / 2, 2 * _MOST_FRACTIONAL_CLASSES)):
+        seen = f"most rows are each their own class ({names[:3]}, ...)"
+        raise ValueError(f"y must hold classes, but {seen}; {_REGRESSION}")
+    doubt = _doubt_about(names)
+    if doubt:
+        _warn(f"y holds {doubt}")
+    return classes
 
 
-def _check_groups(groups: Any, n: int, strategy: str, takes_groups: bool) -> _Array | None:
-    """Return group codes, if there are groups."""
-    if groups is None:
-        return None
-    if not takes_groups:
-        raise ValueError(f"strategy={strategy!r} takes no groups; use the default, 'nearest'")
-    codes, names = _encode(_check_labels(groups, n, "groups"))
-    if len(names) == 1:
-        raise ValueError(f"groups holds only one group, {_FROM_OTHER_GROUPS}")
-    return codes
-
-
-def _check_spread(labels: _Array, groups: _Array | None) -> None:
-    """Refuse groups if each label keeps to one of them."""
-    if groups is None:
-        return
-    some_group = np.empty(labels.max() + 1, int)  # for each label
-    some_group[labels] = groups
-    if (some_group[labels] == groups).all():
-        raise ValueError(f"no class lies in two groups, {_FROM_OTHER_GROUPS}")
-
-
-def _are_measurements(labels: _Array, names: _Array) -> bool:
-    """Tell whether labels are many fractions, of which most rows have their own."""
-    if names.dtype.kind != "f" or len(names) <= 2 * _MOST_FRACTIONAL_CLASSES:
-        return False
-    lone_rows = np.sum(np.bincount(labels) == 1)
-    return bool((names % 1).any() and lone_rows > len(labels) / 2)
-
-
-def _warn_of_odd_labels(names: _Array) -> bool:
-    """Warn, once, of class names that may be a mistake; tell whether there were any."""
-    if names.dtype.kind in "biu":
-        return False
-    doubt = None
-    shown_by_spelling: dict[Any, str] = {}
-    for name in names.tolist():
+def _doubt_about(names: list[Any]) -> str | None:
+    """Say what may be a mistake among the names of classes."""
+    by_spelling: dict[Any, Any] = {}
+    for name in names:
         spelling = _spelling(name)
-        shown = f"{name!r} ({type(name).__name__})"
-        if spelling in shown_by_spelling:
-            doubt = f"both {shown_by_spelling[spelling]} and {shown}, which count as two classes; "
-            doubt += "if they are one, spell them alike"
-        elif spelling in ("", "nan"):
-            doubt = f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        shown_by_spelling[spelling] = shown
+        if spelling in ("", "nan"):
+            return f"the label {name!r}, which counts as a class; if it means none, drop its rows"
+        if spelling in by_spelling:
+            both = [f"{one!r} ({type(one).__name__})" for one in (by_spelling[spelling], name)]
+            return f"both {both[0]} and {both[1]}, which count as two classes; spell a class alike"
+        by_spelling[spelling] = name
+    numbers = [spelling for spelling in by_spelling if isinstance(spelling, Decimal)]
+    if len(names) > _MOST_FRACTIONAL_CLASSES and any(x != x.to_integral() for x in numbers):
+        return f"{len(names)} numbers, some fractional, which count as classes; {_REGRESSION}"
+    return None
 
-    values = [spelling for spelling in shown_by_spelling if isinstance(spelling, Decimal)]
-    has_fractions = any(value != value.to_integral_value() for value in values)
-    if has_fractions and len(names) > _MOST_FRACTIONAL_CLASSES:
-        doubt = f"{len(names)} different numbers, some fractional, which count as classes; "
-        doubt += "for a regression target use ldmlt.fit_regression, in ldmlt.py"
-    if doubt is not None:
-        _warn(f"y holds {doubt}", UserWarning)
-    return doubt is not None
+
+def _spelling(name: Any) -> Any:
+    """Return what a label says, whatever its type, case and spacing."""
+    if type(name) is int:
+        return name
+    text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    try:
+        return Decimal(text) if Decimal(text).is_finite() else text
+    except ArithmeticError:
+        return text
+
+
+def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
+    """Return group numbers, given some rows and a class of each. With none, a row is its own."""
+    if groups is None:
+        return np.arange(n)
+    codes, names = _encode(_check_labels(groups, n, "groups"))
+    some_group = np.empty(classes.max() + 1, int)  # of each class
+    some_group[classes] = codes[rows]
+    if np.all(some_group[classes] == codes[rows]):
+        seen = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
+        raise ValueError(f"{seen}, but a row's similar neighbours must come from other groups")
+    return codes
 
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
     if isinstance(value, list | tuple) and not value:
         return np.empty((0, count), np.int64)
-    wanted = f"{name} must be (m, {count}) whole row indices of X from 0 to {n - 1}, not its rows"
-    try:
-        rows = _check_array(value, name, 2)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{wanted}: {error}") from None
-    if rows.shape[1] != count or rows.dtype == bool:
-        raise ValueError(f"{wanted}; got {rows.dtype} {rows.shape}")
-    is_bad = (rows < 0) | (rows >= n) | (rows % 1 != 0)
-    if is_bad.any():
-        index = np.argwhere(is_bad)[0]
-        raise ValueError(f"{wanted}; {_cell(name, index, rows[tuple(index)])}")
-    return np.ascontiguousarray(rows, dtype=np.int64)
+    rows = _check_array(value, f"{name} (row indices)", 2)
+    allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
+    _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
+    bad = rows[(rows < 0) | (rows >= n) | (rows % 1 != 0)]
+    _require(not len(bad), name, allowed, bad[:3].tolist())
+    return np.ascontiguousarray(rows, np.int64)
 
 
 def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
@@ -2550,72 +2176,52 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 
     Judging C, not M, keeps every test free of the columns' units.
     """
-    matrix = _floats(_check_array(M, name, 2))
-    if d is None:
-        d = max(len(matrix), 1)
+    matrix = _floats(_check_rows(M, name))
+    d = d or len(matrix)
     _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
     norms = np.sqrt(np.abs(matrix.diagonal()))
     norms[norms == 0] = 1.0
     C = matrix / norms / norms[:, None]
-
-    is_lopsided = np.abs(C - C.T) > _SLACK
-    if is_lopsided.any():
-        i, j = np.argwhere(is_lopsided)[0]
-        fault = f"symmetric; [{i}, {j}] is {matrix[i, j]} and [{j}, {i}] is {matrix[j, i]}"
-    elif not _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
-        lowest = np.linalg.eigvalsh(C)[0]
-        fault = f"positive semidefinite; at a unit diagonal it has the eigenvalue {lowest:.3g}"
-    else:
-        return (C + C.T) / 2, norms
+    if np.abs(C - C.T).max() <= _SLACK and _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
+        return _symmetric(C), norms
 
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
-    sizes = np.maximum(np.abs(matrix).max(axis=0), np.abs(matrix).max(axis=1))
+    sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
     is_real = sizes > _ROUNDING_ROW * sizes.max()
-    if sizes[~is_real].any():
-        return _check_metric(matrix * np.outer(is_real, is_real), name, d)
-    raise ValueError(f"{name} must be {fault}")
+    if not sizes[~is_real].any():
+        raise ValueError(f"{name} must be symmetric and positive semidefinite; got {matrix}")
+    return _check_metric(matrix * np.outer(is_real, is_real), name, d)
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return a copy of (d, l) orthonormal columns."""
-    U = np.array(_check_array(basis, name, 2), dtype=float, order="C")
-    _require(d == len(U) >= U.shape[1] >= 1, name, f"({d}, l), with l from 1 to {d}", U.shape)
-    error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
-    if error > 10 * _SLACK:
-        raise ValueError(f"{name} must have orthonormal columns; U'U is {error:.3g} away from I")
+    U = _floats(_check_rows(basis, name)).copy()
+    _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    error = float(np.abs(U.T @ U - np.eye(U.shape[1])).max())
+    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
 
 
-def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
-    """Say what an option must be, unless it is that."""
-    if not holds:
-        raise ValueError(f"{name} must be {allowed}; got {value!r}")
-
-
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    allowed = f"a number in the open range ({low}, {high})"
-    _require(is_number and low < float(value) < high, name, allowed, value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    _require(is_number and low < value < high, name, f"a number in ({low}, {high})", value)
     return float(value)
 
 
-def _check_optional(value: Any, name: str) -> float | None:
+def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
-    if value is not None:
-        _require(_check_number(value, name) >= 0, name, "at least 0", value)
+    _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
     return value
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
-    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
-    allowed = "of at least 1" if most == np.inf else f"from 1 to {most}"
-    _require(is_integer and 1 <= value <= most, name, f"an integer {allowed}", value)
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    _require(is_integer and 1 <= value <= most, name, f"an integer from 1 to {most}", value)
     return int(value)
 
 
 def _check_choice(value: Any, name: str, *choices: str) -> str:
-    allowed = "one of " + ", ".join(map(repr, choices))
-    _require(isinstance(value, str) and value in choices, name, allowed, value)
+    _require(isinstance(value, str) and value in choices, name, f"one of {choices}", value)
     return value
 
 
@@ -2623,50 +2229,23 @@ def _check_jobs(n_jobs: Any) -> int:
     """Return a thread count: None is 1, -1 is every core, and -2 all but one."""
     if n_jobs is None:
         return 1
-    is_integer = isinstance(n_jobs, int | np.integer)
-    _require(is_integer and n_jobs != 0, "n_jobs", "None or an integer other than 0", n_jobs)
-    if n_jobs > 0:
-        return int(n_jobs)
+    _require(isinstance(n_jobs, Integral) and n_jobs, "n_jobs", "an integer other than 0", n_jobs)
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
-    return int(max(cores + 1 + n_jobs, 1))
+    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
 
 
-def _check_seed(random_state: Any) -> np.random.Generator:
+def _check_seed(random_state: Any) -> _Rng:
     if isinstance(random_state, np.random.RandomState):  # as scikit-learn's users pass
         random_state = random_state.randint(2**31 - 1)
     try:
         return np.random.default_rng(random_state)
-    except (TypeError, ValueError):
-        allowed = "an integer of at least 0, a numpy.random.Generator or None"
-        raise ValueError(f"random_state must be {allowed}; got {random_state!r}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"random_state is no seed: {error}") from None
 
 
 # ---- Input checks of this module alone
-
-
-class _Plan:
-    """A public function's checked options."""
-
-    def __init__(
-        self,
-        method: _Method,
-        rank: int | None,
-        max_iter: int,
-        tol: float | None,
-        n_jobs: int | None,
-        random_state: _Seed,
-        verbose: bool,
-        callback: _Callback,
-    ) -> None:
-        self.method = method
-        self.rank = None if rank is None else _check_count(rank, "rank")
-        self.max_iter = _check_count(max_iter, "max_iter")
-        self.tol = _check_optional(tol, "tol")
-        self.n_jobs = _check_jobs(n_jobs)
-        self.rng = _check_seed(random_state)
-        self.report = _Reporter(verbose, callback)
 
 
 class _Method(NamedTuple):
@@ -2678,63 +2257,86 @@ class _Method(NamedTuple):
     block_size: int | None
 
 
-def _check_method(solver: str, loss: str, regularizer: Any, block_size: int | None) -> _Method:
+class _Options(NamedTuple):
+    """A public function's keywords, checked."""
+
+    method: _Method
+    gamma: float | None
+    strength: float  # of what is learned outside the solver; it vanishes with a caller's gamma
+    rank: int | None
+    max_iter: int
+    tol: float | None
+    n_jobs: int
+    rng: _Rng
+    verbose: bool
+    report: Callable[[_Progress], bool] | None  # tells whether to stop
+
+
+def _check_options(
+    method: _Method,
+    gamma: Any,
+    rank: Any,
+    max_iter: Any,
+    tol: Any,
+    n_jobs: Any,
+    random_state: Any,
+    verbose: bool,
+    callback: Any,
+) -> _Options:
+    return _Options(
+        method,
+        None if gamma is None else _check_number(gamma, "gamma", 0),
+        min(gamma or 1, 1),
+        None if rank is None else _check_count(rank, "rank"),
+        _check_count(max_iter, "max_iter"),
+        _check_optional(tol, "tol"),
+        _check_jobs(n_jobs),
+        _check_seed(random_state),
+        verbose,
+        _reporter(verbose, callback),
+    )
+
+
+def _check_method(solver: str, loss: str, regularizer: Any, block_size: Any) -> _Method:
     is_online = _check_choice(solver, "solver", "batch", "online") == "online"
     is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
-    function = _check_regularizer(regularizer)
     if is_online and (is_hinge or regularizer != "frobenius"):
-        raise ValueError(
-            "solver='online' has only loss='squared_hinge' with regularizer='frobenius'; "
-            f"use solver='batch' for loss={loss!r} with regularizer={regularizer!r}"
-        )
+        only = "loss='squared_hinge' with regularizer='frobenius'"
+        raise ValueError(f"solver='online' has only {only}; for others use solver='batch'")
     if block_size is not None:
-        holds = is_online and _check_count(block_size, "block_size") > 1
-        _require(holds, "block_size", "2 or more, with solver='online'", block_size)
-    return _Method(is_online, is_hinge, function, block_size)
+        block_size = _check_count(block_size, "block_size")
+        allowed = "2 or more, with solver='online'"
+        _require(is_online and block_size > 1, "block_size", allowed, block_size)
+    if callable(regularizer):
+        return _Method(is_online, is_hinge, partial(_checked_answer, regularizer), block_size)
+    name = _check_choice(regularizer, "regularizer, if no function,", *_REGULARIZERS)
+    return _Method(is_online, is_hinge, _REGULARIZERS[name], block_size)
 
 
-def _check_regularizer(function: Any) -> _Regularizer:
-    """Look a regulariser up, or wrap a caller's so that a wrong answer gets a clear error."""
-    if not callable(function):
-        name = "regularizer (unless it is a function)"
-        return _REGULARIZERS[_check_choice(function, name, *_REGULARIZERS)]
-    return partial(_checked_answer, function)
+def _checked_answer(regularizer: Any, w: _Array) -> Any:
+    """Call a caller's regulariser, and say so if its answer is of no use."""
+    is_at_start = np.all(w == 1)
+    answer = regularizer(w)
+    shapes = isinstance(answer, tuple | list) and list(map(np.shape, answer))
+    _require(shapes == [(), w.shape], "regularizer's answer", "(value, gradient) at w", answer)
+    is_finite = np.isfinite(np.append(*answer)).all()
+    _require(is_finite or not is_at_start, "regularizer", "finite at w = 1", answer)
+    return answer
 
 
-def _checked_answer(function: Any, w: _Array) -> tuple[float, _Array]:
-    is_at_start = (w == 1).all()
-    answer = function(w)
-    is_a_pair = isinstance(answer, tuple | list) and len(answer) == 2
-    if not is_a_pair or np.ndim(answer[0]) or np.shape(answer[1]) != w.shape:
-        wanted = f"(value, gradient), a number and an array of shape {w.shape}"
-        raise ValueError(f"regularizer must return {wanted}; got {answer!r}")
-    value, gradient = answer
-    if is_at_start and not np.isfinite(np.append(value, gradient)).all():
-        raise ValueError(f"regularizer must be finite at w = 1; got {answer!r}")
-    return value, gradient
-
-
-def _check_similar(labels: Any, name: str, m: int) -> _Array:
-    """Return which of m pairs are similar."""
-    if m == 0:
-        raise ValueError("pairs has no rows: there is nothing to learn from")
+def _check_signs(labels: Any, name: str, m: int) -> _Array:
+    """Return +1 for each of m pairs that is similar, and -1 for the others."""
     values = _check_labels(labels, m, name)
-    is_allowed = np.isin(values.astype(object), (1, 0, -1))
-    if not is_allowed.all():
-        row = is_allowed.argmin()
-        allowed = "+1 or True (similar), or -1, 0 or False (dissimilar)"
-        raise ValueError(f"{name} must be {allowed}; {name}[{row}] is {values.tolist()[row]!r}")
-    return np.asarray(values == 1, dtype=bool)
+    odd = set(values.tolist()) - {1, 0, -1}
+    _require(not odd, name, "+1 or True (similar), or -1, 0 or False", list(odd)[:3])
+    return np.where(values == 1, 1.0, -1.0)
 
 
-def _check_targets(targets: Any, similar: _Array) -> _Array:
+def _check_targets(targets: Any, sign: _Array) -> _Array:
     """Return one target for each pair."""
     b = _floats(_check_array(targets, "targets", 1))
-    if len(b) == 2 and (isinstance(targets, tuple) or len(similar) != 2):
-        b = np.where(similar, b[0], b[1])
-    if len(b) != len(similar):
-        raise ValueError(f"targets must be (near, far) or have length {len(similar)}; got {len(b)}")
-    if (b < 0).any():
-        pair = (b < 0).argmax()
-        raise ValueError(f"targets must be distances of at least 0; pair {pair} has {b[pair]}")
+    if len(b) == 2 and (isinstance(targets, tuple) or len(sign) != 2):
+        b = np.where(sign > 0, *b)
+    _require(len(b) == len(sign), "targets", f"(near, far) or of length {len(sign)}", len(b))
+    _require(b.min() >= 0, "targets", "distances of at least 0", b.min())
     return b
