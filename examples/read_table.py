@@ -4,24 +4,23 @@ import csv
 import io
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 from pandas.io.common import get_handle
+from pandas.io.parsers.readers import STR_NA_VALUES
 
-# The words that pandas takes for a gap, less "None", which often names a class.
-GAPS = ["", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null"]
-GAPS += ["NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
+GAPS = STR_NA_VALUES - {"None"}  # the words that pandas takes for a gap; "None" may name a class
 FIRST_ROW = 2  # a spreadsheet's number for the row below the header
 SEPARATORS = "\t;|,"  # the comma last, since names and numbers hold it too
-ESCAPED_SEPARATORS = {r"\t": "\t", r"\;": ";", r"\|": "|", r"\,": ","}
 SAMPLED_ROWS = 20  # to find the separator
 WHOLE_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.0+)?"  # with no zero in front
 GROUPING = "[. \u00a0\u202f]"  # a point, or a space of some width, between thousands
 COMMA_NUMBER = rf"[-+]?(?:\d+|[1-9]\d?\d?(?:{GROUPING}\d\d\d)+)(?:,\d+)?(?:[eE][-+]?\d+)?"
-THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # 1,234 may be either
+THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"  # 1,234 may be either
 ADVICE = (
     "The first line must name the columns: delete any title or 'sep=' line above it, and any "
     "blank one. Give the separator with --sep, and put quotes around any cell that holds it"
@@ -42,7 +41,7 @@ def read_table(
     try:
         with get_handle(path, "r", encoding=encoding or "utf-8-sig", compression="infer") as file:
             text = file.handle.read()
-        sep = separator_of(text) if sep is None else ESCAPED_SEPARATORS.get(sep, sep)
+        sep = separator_of(text) if sep is None else sep.replace(r"\t", "\t")
         cells = pd.read_csv(
             io.StringIO(text, newline=""),
             sep=sep,
@@ -50,7 +49,7 @@ def read_table(
             skipinitialspace=True,
             keep_default_na=False,
             na_values=GAPS,
-            dtype="string",
+            dtype="string[python]",  # pyarrow's strings take other patterns
             dtype_backend="numpy_nullable",  # so that cells 0, 1, 2... never make a RangeIndex
         )
     except (UnicodeError, LookupError) as problem:
@@ -58,18 +57,14 @@ def read_table(
             f"{path} cannot be read as {encoding or 'UTF-8'} ({problem}). Save it as UTF-8, or "
             "give its encoding, such as --encoding cp1252 or --encoding utf-16"
         ) from None
-    except re.error:
-        raise ValueError(
-            f"--sep {sep!r} is read as a regular expression: write {re.escape(str(sep))}"
-        ) from None
-    except (csv.Error, pd.errors.ParserError, pd.errors.EmptyDataError) as problem:
+    except (ValueError, csv.Error, re.error) as problem:  # pandas takes a long `sep` as a pattern
         raise ValueError(f"{path} is empty, or is not a table ({problem}). {ADVICE}") from None
-    if sep is not None and len(sep) > 1 and '"' in text:
+    if sep and len(sep) > 1 and '"' in text:
         raise ValueError(f"--sep {sep!r} cannot be used on a file with quotes: give one character")
 
-    cells = aligned(cells, path).astype("string")
-    if sep != "," and any(shows_decimal_comma(column) for _, column in cells.items()):
-        cells = cells.apply(with_decimal_points)
+    cells = aligned(cells, path).astype("string[python]").apply(lambda column: column.str.strip())
+    if sep != ",":
+        cells = read_decimal_commas(cells)
     codes = codes_among(cells)
     return cells.apply(lambda column: typed(column, holds_codes=column.name in codes))
 
@@ -107,8 +102,24 @@ def numbered(table: pd.DataFrame) -> pd.DataFrame:
     return table.set_axis(range(FIRST_ROW, FIRST_ROW + len(table)))
 
 
+def read_decimal_commas(cells: pd.DataFrame) -> pd.DataFrame:
+    """Rewrite the numbers if one such as 70,5 shows a decimal comma. If none does, name doubts."""
+    rewritten = cells.apply(with_decimal_points)
+    if any(shows_decimal_comma(cells[name]) for name in cells):
+        return rewritten
+    doubtful = [name for name in cells if not rewritten[name].equals(cells[name])]
+    if doubtful:
+        warnings.warn(
+            f"in {doubtful}, numbers such as 5.400 may hold decimals or thousands, and no cell "
+            "shows which. Points were read as decimal points. If the file has decimal commas, "
+            "write one of its numbers with one, such as 70,0",
+            stacklevel=3,
+        )
+    return cells
+
+
 def shows_decimal_comma(column: pd.Series) -> bool:
-    text = column.dropna().str.strip()
+    text = column.dropna()
     numbers = text[text.str.fullmatch(COMMA_NUMBER)]
     is_proof = numbers.str.contains(",") & ~numbers.str.fullmatch(THOUSANDS)
     return len(numbers) > len(text) / 2 and is_proof.any()
@@ -116,11 +127,11 @@ def shows_decimal_comma(column: pd.Series) -> bool:
 
 def with_decimal_points(column: pd.Series) -> pd.Series:
     """Write 1.234,5 as 1234.5, unless the column shows that its points are decimal points."""
-    text = column.str.strip()
-    is_number = text.str.fullmatch(COMMA_NUMBER).fillna(False)
-    if pd.to_numeric(text[~is_number], errors="coerce").notna().any():
+    is_number = column.str.fullmatch(COMMA_NUMBER, na=False)
+    if pd.to_numeric(column[~is_number], errors="coerce").notna().any():
         return column
-    return column.mask(is_number, text.str.replace(GROUPING, "", regex=True).str.replace(",", "."))
+    plain = column.str.replace(GROUPING, "", regex=True).str.replace(",", ".")
+    return column.mask(is_number, plain)
 
 
 def typed(column: pd.Series, holds_codes: bool) -> pd.Series:
@@ -128,7 +139,7 @@ def typed(column: pd.Series, holds_codes: bool) -> pd.Series:
     text = column.dropna()
     if len(text) and text.str.fullmatch("true|false", case=False).all():
         return column.str.lower() == "true"
-    if holds_codes and not text.str.strip().str.fullmatch(WHOLE_NUMBER).all():
+    if holds_codes and not text.str.fullmatch(WHOLE_NUMBER).all():
         return column
     try:
         return pd.to_numeric(column, dtype_backend="numpy_nullable")

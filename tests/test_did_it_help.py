@@ -34,7 +34,7 @@ def script(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     module = __import__("did_it_help")
-    monkeypatch.setattr(module, "REPEATS", 1)
+    monkeypatch.setattr("table_scores.REPEATS", 1)
     return module
 
 

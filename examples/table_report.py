@@ -1,0 +1,102 @@
+"""Put the scores into words, and draw the picture. did_it_help.py uses this."""
+
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.decomposition import PCA
+from table_scores import LEARNERS, NEIGHBOURS
+from table_task import Task
+
+CLEAR_LEAD = 1  # in points
+MOST_SHOWN = 15  # columns in the picture
+SHORT_NAME = " {!s:.30}"  # in the picture; without the space, a legend hides names such as _oak
+COLOURS = 10  # that matplotlib has for classes
+
+
+def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
+    if task.kind == "classes":
+        reading = f"{len(set(task.y))} classes"
+        measure = "Balanced accuracy (% of held-out rows classed right, averaged over classes)"
+    else:
+        reading = "a number"
+        measure = "% of the held-out rows' variance explained"
+    print(
+        f"{len(task.y):,} rows; {label!r} is read as {reading}.\n"
+        f"Read as categories: {task.reader.categorical}\n\n"
+        f"{measure},\nand the gain over no learning with its 95% interval.\n"
+        f"The first {len(LEARNERS[task.kind])} rows ask the "
+        f"{NEIGHBOURS} nearest neighbours."
+    )
+    print(summary.round(1).to_string(na_rep=""))
+
+
+def print_advice(decisive: pd.Series, label: str, scores: pd.Series, winner: str) -> None:
+    for name, points in decisive.items():
+        print(
+            f"{name!r} alone nearly decides {label!r}: it scores {points:.1f}. "
+            "If it would not be known before the label is, name it with --drop."
+        )
+    rivals = scores.iloc[:-1]  # the last row is the constant guess
+    lead = rivals.max() - scores[winner]
+    if lead >= CLEAR_LEAD:
+        print(
+            f"{rivals.idxmax().capitalize()} leads the best neighbour vote by {lead:.1f} points. "
+            "If you need predictions and no neighbours, try it."
+        )
+
+
+def conclusion(name: str, row: pd.Series, decisive: pd.Series) -> str:
+    """Return the verdict, with what must be quoted beside it."""
+    gain = f"{row['gain']:+.1f} points, between {row['from']:+.1f} and {row['to']:+.1f}."
+    if len(decisive):
+        gain += f" That holds only if {decisive.idxmax()!r} is fair to use:"
+        gain += " it nearly gives the label."
+    if row["from"] > 0:
+        return f"A learned metric helps here: {name} changes the score by {gain}"
+    if row["to"] < 0:
+        return f"A learned metric does harm here: at best, {name} changes the score by {gain}"
+    return f"These rows do not show that a learned metric helps: {name} gives {gain}"
+
+
+@matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})  # a $ is only a $
+def draw(
+    views: dict[str, np.ndarray],
+    labels: pd.Series,
+    kind: str,
+    importance: pd.Series,
+    path: str | Path,
+) -> None:
+    """Draw the held-out rows as each metric sees them, and the columns' importance."""
+    figure = Figure(figsize=(13, 4.2), layout="constrained")
+    *panels, bars = figure.subplots(1, 3)
+    for panel, name in zip(panels, views, strict=True):
+        draw_rows(panel, views[name], labels, kind)
+        panel.set(title=f"Held-out rows, {name}", xticks=[], yticks=[])
+    title = SHORT_NAME.format(labels.name)
+    if kind == "number":
+        figure.colorbar(panel.collections[0], label=title)
+    elif labels.nunique() <= COLOURS:
+        panel.legend(title=title, fontsize=8)
+
+    top = importance.head(MOST_SHOWN)
+    bars.barh(range(len(top)), top, tick_label=top.index.map(SHORT_NAME.format), color="grey")
+    bars.invert_yaxis()
+    bars.set(title="Which columns matter", xlabel="points lost when the column is shuffled")
+    figure.savefig(path)
+    print(f"Wrote {path}.")
+
+
+def draw_rows(panel: Axes, E: np.ndarray, labels: pd.Series, kind: str) -> None:
+    """Draw the rows along the two directions in which they spread most."""
+    E = np.column_stack([E, np.zeros(len(E))])  # so that one column can be drawn
+    across, up = PCA(2, random_state=0).fit_transform(E).T
+    if kind == "number":
+        panel.scatter(across, up, c=labels, s=14)
+        return
+    for value in labels.value_counts().index:  # the rarest class lies on top
+        members = labels == value
+        panel.scatter(across[members], up[members], s=14, label=SHORT_NAME.format(value))
