@@ -16,7 +16,6 @@ import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import cloudpickle
 import pandas as pd
@@ -107,9 +106,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("label", nargs="?", help="the column of classes, or of a number")
     parser.add_argument("group", nargs="?", help="the column that names each row's subject")
     parser.add_argument("--kind", choices=KINDS, help="how to read the label")
-    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
-    parser.add_argument("--drop", **columns, help="columns to leave out")
-    parser.add_argument("--keep", **columns, help="columns to use that would be left out")
+    add_list = partial(
+        parser.add_argument, nargs="+", action="extend", default=[], metavar="COLUMN"
+    )
+    add_list("--drop", help="columns to leave out")
+    add_list("--keep", help="columns to use that would be left out")
     parser.add_argument("--sep", help="the separator; by default it is taken from the first line")
     parser.add_argument("--encoding", help="such as cp1252 or utf-16; by default UTF-8")
     parser.add_argument("--save", metavar="FILE", help="store the best neighbour vote, for joblib")

@@ -21,6 +21,7 @@ WHOLE_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.0+)?"  # with no zero in front
 GROUPING = "[. \u00a0\u202f]"  # a point, or a space of some width, between thousands
 COMMA_NUMBER = rf"[-+]?(?:\d+|[1-9]\d?\d?(?:{GROUPING}\d\d\d)+)(?:,\d+)?(?:[eE][-+]?\d+)?"
 THOUSANDS = r"[-+]?[1-9]\d?\d?,\d\d\d"  # 1,234 may be either
+DECIMAL_COMMA = rf"(?=.*,)(?!{THOUSANDS}$){COMMA_NUMBER}"  # a number whose comma leaves no doubt
 ADVICE = (
     "The first line must name the columns: delete any title or 'sep=' line above it, and any "
     "blank one. Give the separator with --sep, and put quotes around any cell that holds it"
@@ -57,7 +58,11 @@ def read_table(
             f"{path} cannot be read as {encoding or 'UTF-8'} ({problem}). Save it as UTF-8, or "
             "give its encoding, such as --encoding cp1252 or --encoding utf-16"
         ) from None
-    except (ValueError, csv.Error, re.error) as problem:  # pandas takes a long `sep` as a pattern
+    except re.error:
+        raise ValueError(
+            f"--sep {sep!r} is read as a regular expression: write {re.escape(str(sep))}"
+        ) from None
+    except (ValueError, csv.Error) as problem:
         raise ValueError(f"{path} is empty, or is not a table ({problem}). {ADVICE}") from None
     if sep and len(sep) > 1 and '"' in text:
         raise ValueError(f"--sep {sep!r} cannot be used on a file with quotes: give one character")
@@ -82,32 +87,28 @@ def separator_of(text: str) -> str | None:
 def aligned(table: pd.DataFrame, path: str | Path) -> pd.DataFrame:
     """Return the table with each cell under its own name, and with its rows' names or numbers."""
     # If the rows are longer than the header, pandas has made their first cells the index.
-    if isinstance(table.index, pd.RangeIndex) or table.empty:
-        return numbered(table)
-    surplus = table.index.nlevels
-    is_empty = table.iloc[:, -surplus:].isna().to_numpy()
-    if is_empty.all():  # each row ends in a separator
+    if not isinstance(table.index, pd.RangeIndex) and len(table):
+        surplus = table.index.nlevels
+        is_empty = table.iloc[:, -surplus:].isna().to_numpy()
+        if surplus == 1 and table.index.is_unique and is_empty.mean() < 0.5:  # R's row names
+            return table
+        if not is_empty.all():
+            raise ValueError(
+                f"the first line of {path}, {list(table)}, has fewer cells than the next. "
+                f"{ADVICE}. From R, save with write.csv"
+            )
         print("warning: ignored the separator that ends each row but the header.", file=sys.stderr)
         cells = table.reset_index(allow_duplicates=True).iloc[:, :-surplus]
-        return numbered(cells.set_axis(table.columns, axis="columns"))
-    if surplus == 1 and table.index.is_unique and is_empty.mean() < 0.5:  # R's row names
-        return table
-    raise ValueError(
-        f"the first line of {path}, {list(table.columns)}, has fewer cells than the next. "
-        f"{ADVICE}. From R, save with write.csv"
-    )
-
-
-def numbered(table: pd.DataFrame) -> pd.DataFrame:
+        table = cells.set_axis(table.columns, axis="columns")
     return table.set_axis(range(FIRST_ROW, FIRST_ROW + len(table)))
 
 
 def read_decimal_commas(cells: pd.DataFrame) -> pd.DataFrame:
     """Rewrite the numbers if one such as 70,5 shows a decimal comma. If none does, name doubts."""
     rewritten = cells.apply(with_decimal_points)
-    if any(shows_decimal_comma(cells[name]) for name in cells):
+    if cells.apply(shows_decimal_comma).any():
         return rewritten
-    doubtful = [name for name in cells if not rewritten[name].equals(cells[name])]
+    doubtful = list(cells.columns[(rewritten != cells).any()])
     if doubtful:
         warnings.warn(
             f"in {doubtful}, numbers such as 5.400 may hold decimals or thousands, and no cell "
@@ -119,10 +120,8 @@ def read_decimal_commas(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def shows_decimal_comma(column: pd.Series) -> bool:
-    text = column.dropna()
-    numbers = text[text.str.fullmatch(COMMA_NUMBER)]
-    is_proof = numbers.str.contains(",") & ~numbers.str.fullmatch(THOUSANDS)
-    return len(numbers) > len(text) / 2 and is_proof.any()
+    is_number = column.str.fullmatch(COMMA_NUMBER)
+    return column.str.fullmatch(DECIMAL_COMMA).any() and is_number.mean() > 0.5
 
 
 def with_decimal_points(column: pd.Series) -> pd.Series:

@@ -19,7 +19,11 @@ COLOURS = 10  # that matplotlib has for classes
 
 def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
     if task.kind == "classes":
-        reading = f"{len(set(task.y))} classes"
+        shares = pd.Series(task.labels, dtype=str).value_counts(normalize=True)
+        reading = (
+            f"{len(shares)} classes.\n"
+            f"Always guessing {shares.idxmax()!r} is right in {shares.max():.1%} of rows"
+        )
         measure = "Balanced accuracy (% of held-out rows classed right, averaged over classes)"
     else:
         reading = "a number"
@@ -28,8 +32,7 @@ def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
         f"{len(task.y):,} rows; {label!r} is read as {reading}.\n"
         f"Read as categories: {task.reader.categorical}\n\n"
         f"{measure},\nand the gain over no learning with its 95% interval.\n"
-        f"The first {len(LEARNERS[task.kind])} rows ask the "
-        f"{NEIGHBOURS} nearest neighbours."
+        f"The first {len(LEARNERS[task.kind])} rows ask the {NEIGHBOURS} nearest neighbours."
     )
     print(summary.round(1).to_string(na_rep=""))
 
@@ -40,12 +43,11 @@ def print_advice(decisive: pd.Series, label: str, scores: pd.Series, winner: str
             f"{name!r} alone nearly decides {label!r}: it scores {points:.1f}. "
             "If it would not be known before the label is, name it with --drop."
         )
-    rivals = scores.iloc[:-1]  # the last row is the constant guess
-    lead = rivals.max() - scores[winner]
-    if lead >= CLEAR_LEAD:
+    leads = scores.iloc[:-1] - scores[winner]  # the last row is the constant guess
+    if leads.max() >= CLEAR_LEAD:
         print(
-            f"{rivals.idxmax().capitalize()} leads the best neighbour vote by {lead:.1f} points. "
-            "If you need predictions and no neighbours, try it."
+            f"{leads.idxmax().capitalize()} leads the best neighbour vote by {leads.max():.1f} "
+            "points. If you need predictions and no neighbours, try it."
         )
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -78,24 +78,37 @@ def task_of(
 
     kind = kind or kind_of(cells[label])
     if kind == "number":  # "None" is then a gap, and not a class
-        cells[label] = cells[label].mask(each(category_of, cells[label]) == "")
+        cells[label] = read_numbers(cells[label], OR_CLASSES)
     is_known = rows_that_have(needed, cells)
     cells = cells[is_known]
 
     offered = cells.drop(columns=needed + find_columns(drop, cells))
     X, reader = features_of(offered, find_columns(keep, cells))
 
-    if each(text_of, cells[label]).nunique() == 1:
+    text = each(text_of, cells[label])
+    if text.nunique() == 1:
         raise ValueError(f"{label!r} is the same in every row: name another label")
+    labels = np.array(cells[label].tolist())
     if kind == "classes":
-        labels = classes_to_predict(cells[label])
-        y = strata = pd.factorize(labels)[0]
+        check_class_sizes(text)
+        y = strata = codes_of(text)
+        if labels.dtype.kind not in "bif" or (labels % 1).any():  # scikit-learn refuses fractions
+            labels = text.to_numpy()
     else:
-        y = labels = numbers_to_predict(cells[label])
-        strata = np.zeros(len(y))
+        y = labels
+        strata = np.zeros_like(y)
+        if np.isclose(y[-1], y[:-1].sum(), atol=0):
+            raise ValueError(f"row {cells.index[-1]} holds the total of {label!r}: delete it")
 
-    groups = None if group is None else groups_of(cells[needed[1]])
-    folds = FOLDS if groups is None else min(FOLDS, len(set(groups)))
+    groups = None
+    folds = FOLDS
+    if group is not None:
+        groups = codes_of(each(text_of, cells[needed[1]]))
+        folds = min(FOLDS, len(set(groups)))
+    if folds < LEAST_GROUPS:
+        raise ValueError(
+            f"{LEAST_GROUPS} groups are needed, two to learn from and one to test; got {folds}"
+        )
     return Task(kind, table[is_known], labels, reader, X, y, strata, groups, folds)
 
 
@@ -139,16 +152,7 @@ def rows_that_have(needed: list[str], cells: pd.DataFrame) -> np.ndarray:
     return is_known
 
 
-def numbers_to_predict(column: pd.Series) -> np.ndarray:
-    y = read_numbers(column, OR_CLASSES).to_numpy()
-    if np.isclose(y[-1], y[:-1].sum(), atol=0):
-        raise ValueError(f"row {column.index[-1]} holds the total of {column.name!r}: delete it")
-    return y
-
-
-def classes_to_predict(column: pd.Series) -> np.ndarray:
-    """Return booleans and whole numbers as they are, and all else as text."""
-    text = each(text_of, column)
+def check_class_sizes(text: pd.Series) -> None:
     sizes = text.value_counts()  # the largest first
     if sizes.iloc[0] < FOLDS or sizes.iloc[1] < 2:
         raise ValueError(
@@ -163,22 +167,6 @@ def classes_to_predict(column: pd.Series) -> np.ndarray:
             "scores unsteady. Merge them, or delete their rows.",
             file=sys.stderr,
         )
-    warn_of_spellings(text)
-    values = np.array(column.tolist())
-    if values.dtype.kind in "bif" and (values % 1 == 0).all():
-        return values
-    return text.to_numpy()  # also fractions, which scikit-learn refuses as classes
-
-
-def groups_of(column: pd.Series) -> np.ndarray:
-    text = each(text_of, column)
-    if text.nunique() < LEAST_GROUPS:
-        raise ValueError(
-            f"{LEAST_GROUPS} groups are needed, two to learn from and one to test; "
-            f"got {text.nunique()}"
-        )
-    warn_of_spellings(text)
-    return pd.factorize(text)[0]
 
 
 # ======== 2. The features ==================================================================
@@ -201,9 +189,8 @@ def features_of(cells: pd.DataFrame, kept: list[str]) -> tuple[np.ndarray, CellR
             print(f"Left out {name!r}: {doubt}. To use it as it is, name it with --keep.")
             continue
         if numbers is None:
-            warn_of_spellings(feature)
             categorical.append(name)
-            feature = pd.factorize(feature)[0]  # as they come, and as the reader will number them
+            feature = codes_of(feature)  # as the reader will number them
         features[name] = np.asarray(feature)
     if not features:
         raise ValueError("no column is left to learn from: add one, or name one with --keep")
@@ -268,12 +255,17 @@ def refuse_spoiled_numbers(text: pd.Series, other_remedy: str) -> None:
         read_numbers(text, other_remedy)
 
 
-def warn_of_spellings(text: pd.Series) -> None:
-    """Warn, and do not merge: "Yes" and "yes" are one answer, but "AA" and "Aa" two genotypes."""
-    alike = [same for same in spellings_among(text.unique()).values() if len(same) > 1]
+def codes_of(text: pd.Series) -> np.ndarray:
+    """Number the values as they come, and warn of any that are spelled nearly alike.
+
+    They are not merged: "Yes" and "yes" are one answer, but "AA" and "Aa" two genotypes.
+    """
+    codes, values = pd.factorize(text)
+    alike = [same for same in spellings_among(values).values() if len(same) > 1]
     if alike:
         print(
             f"warning: in column {text.name!r}, the spellings {alike[:MOST_LISTED]} count as "
             "different values. If they mean the same, spell them alike.",
             file=sys.stderr,
         )
+    return codes

@@ -6,7 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import unicodedata
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,13 @@ sklearn = pytest.importorskip("sklearn")
 matplotlib = pytest.importorskip("matplotlib")
 
 ROOT = Path(ldmlt.__file__).parent
+COPIED = [  # the files that the manual says to copy
+    *ROOT.glob("examples/table_*.py"),
+    ROOT / "examples" / "did_it_help.py",
+    ROOT / "examples" / "read_table.py",
+    ROOT / "ldmlt.py",
+    ROOT / "smml.py",
+]
 
 # NumPy 1.24.0 warns when `to_csv` writes a gap.
 pytestmark = pytest.mark.filterwarnings(
@@ -74,7 +83,7 @@ def printed_score(report, name):
 
 def test_with_no_arguments_it_reports_on_the_wines(run):
     out, err = run()
-    assert "smml.fit" in out and "fold 5 of 5" in err and "metric helps" in out.splitlines()[-1]
+    assert "smml.fit" in out and "trying smml" in err and "metric helps" in out.splitlines()[-1]
     assert Path("did_it_help.png").stat().st_size
 
 
@@ -121,7 +130,8 @@ def test_every_metric_is_fitted_with_its_rows_groups(script, noise, monkeypatch)
         calls.append((Z[:, 0], groups))
         return np.eye(1)
 
-    monkeypatch.setitem(script.LEARNERS, "classes", {"spy": learn, "no learning": None})
+    monkeypatch.setattr(ldmlt, "fit", learn)
+    monkeypatch.setitem(script.table_scores.LEARNERS, "classes", ["ldmlt.fit", "no learning"])
     subject = np.arange(200) % 25
     table = pd.DataFrame({"mass": subject + 0.5, "who": subject, "kind": noise["kind"]})
     script.did_it_help(table, "kind", "who", save="model.joblib")
@@ -132,7 +142,7 @@ def test_every_metric_is_fitted_with_its_rows_groups(script, noise, monkeypatch)
 
 
 def test_every_fold_of_groups_holds_the_rare_class(script, rng, monkeypatch, capsys):
-    monkeypatch.setattr(script, "REPEATS", 2)
+    monkeypatch.setattr("table_scores.REPEATS", 2)
     subject = np.arange(160) // 4
     is_ill = np.isin(subject, [3, 8, 13, 21, 36])
     table = pd.DataFrame({"a": rng.normal(size=160), "who": subject, "ill": is_ill})
@@ -142,7 +152,7 @@ def test_every_fold_of_groups_holds_the_rare_class(script, rng, monkeypatch, cap
 
 def test_the_interval_is_nadeau_and_bengios(script):
     scores = pd.DataFrame({script.NOTHING: 50.0, "a": [51.0, 52, 53, 54, 55]})
-    row = script.gains(scores, 5).loc["a"]
+    row = script.table_scores.gains(scores, 5).loc["a"]
     assert row["to"] - row["gain"] == pytest.approx(2.7764 * np.sqrt(2.5 * (1 / 5 + 1 / 4)), 1e-4)
 
 
@@ -151,7 +161,7 @@ def test_the_interval_is_nadeau_and_bengios(script):
 )
 def test_the_verdict_follows_the_whole_interval(script, low, high, words):
     row = pd.Series({"gain": (low + high) / 2, "from": low, "to": high})
-    assert words in script.conclusion("a", row)
+    assert words in script.conclusion("a", row, decisive=pd.Series(dtype=float))
 
 
 def test_row_numbers_and_names_do_not_give_the_label_away(run, noise):
@@ -168,6 +178,20 @@ def test_row_numbers_and_names_do_not_give_the_label_away(run, noise):
 def test_saved_row_numbers_are_left_out_in_any_order(run, noise):
     noise.sample(frac=1, random_state=0).to_csv("shuffled.csv")
     assert "Left out 'Unnamed: 0'" in run("shuffled.csv", "kind").out
+
+
+def test_unsorted_serial_numbers_are_left_out_and_amounts_are_not(script, noise, rng, capsys):
+    table = noise.assign(
+        account=10**7 + rng.choice(9 * 10**7, 200, replace=False),
+        padded=rng.choice(10**8, 200, replace=False),  # some have lost a zero in front
+        ticket=rng.permutation(200),
+        income=10**4 + rng.choice(2 * 10**5, 200, replace=False),
+        branch=rng.choice(10**7 + rng.choice(10**7, 40), 200),
+    )
+    _, importance = script.did_it_help(table, "kind")
+    named = re.findall("Left out '(.*)': .*account numbers.*--keep", capsys.readouterr().out)
+    assert named == ["account", "padded", "ticket"]
+    assert set(importance.index) == {"a", "b", "income", "branch"}
 
 
 def test_a_kept_column_that_decides_alone_is_named_and_can_be_dropped(run, noise):
@@ -233,6 +257,41 @@ def test_it_says_when_boosting_leads(script, rng, capsys):
     assert "Gradient boosting leads" in out
 
 
+@pytest.mark.parametrize("linear", ["logistic regression", "ridge regression"])
+def test_it_says_when_a_linear_model_leads(script, rng, capsys, linear):
+    table = pd.DataFrame(rng.normal(size=(150, 20)))
+    total = table.sum(axis="columns")
+    label = total > 0 if linear == "logistic regression" else total
+    scores, _ = script.did_it_help(table.assign(label=label), "label")
+    out = capsys.readouterr().out
+    lead = float(re.search(rf"{linear.capitalize()} leads the best .* by (\S+)", out)[1])
+    assert lead == pytest.approx(printed_score(out, linear) - scores["score"].max(), abs=0.11)
+    assert "boosting leads" not in out
+
+
+def test_names_move_neither_the_scores_nor_the_predictions(script, rng):
+    table = pd.DataFrame(rng.normal(size=(160, 3)), columns=list("xyz"))
+    table["shop"] = rng.choice(list("abcd"), 160)
+    table["kind"] = rng.permutation(list("abcd") * 40)  # of one size, so that votes are often tied
+    backwards = dict(zip("abcdxyz", "dcbazyx", strict=True))
+    renamed = table.replace(backwards).rename(columns=backwards)
+    scores, _ = script.did_it_help(table, "kind", save="first.joblib")
+    other_scores, _ = script.did_it_help(renamed, "kind", save="second.joblib")
+    pd.testing.assert_frame_equal(other_scores, scores)
+    predicted = pd.Series(joblib.load("first.joblib").predict(table)).map(backwards)
+    assert joblib.load("second.joblib").predict(renamed).tolist() == predicted.tolist()
+
+
+def test_many_classes_raise_no_warning(script, rng, capsys):
+    table = pd.DataFrame(rng.normal(size=(160, 2))).assign(kind=np.arange(160) % 32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        script.did_it_help(table, "kind", kind="classes", save="model.joblib")
+        joblib.load("model.joblib").predict(table)
+    assert [str(one.message) for one in caught if one.category is UserWarning] == []
+    assert "Did not try gradient boosting" in capsys.readouterr().out
+
+
 def test_dates_and_free_text_are_named_and_left_out(script, noise, rng, capsys):
     days = pd.Series(pd.to_datetime(rng.integers(19000, 19010, 200), unit="D"))
     dates = {"parsed": days, "span": days - days.min()}
@@ -250,16 +309,16 @@ def test_dates_and_free_text_are_named_and_left_out(script, noise, rng, capsys):
 def test_a_long_table_is_scored_on_a_bounded_sample_of_every_class(
     script, rng, monkeypatch, capsys
 ):
-    monkeypatch.setattr(script, "SCORED_ROWS", 40)
-    monkeypatch.setattr(script, "SHUFFLED_ROWS", 20)
+    monkeypatch.setattr("table_scores.SCORED_ROWS", 40)
+    monkeypatch.setattr("table_scores.SHUFFLED_ROWS", 20)
     sizes = []
-    predict = neighbors.KNeighborsClassifier.predict
+    predict = neighbors.KNeighborsClassifier.predict_proba
 
     def counted(self, X):
         sizes.append(len(X))
         return predict(self, X)
 
-    monkeypatch.setattr(neighbors.KNeighborsClassifier, "predict", counted)
+    monkeypatch.setattr(neighbors.KNeighborsClassifier, "predict_proba", counted)
     table = pd.DataFrame(rng.normal(size=(1500, 2))).assign(kind=np.arange(1500) % 100 == 0)
     script.did_it_help(table, "kind")
     assert max(sizes) <= 40 and sizes[-1] <= 20
@@ -290,6 +349,15 @@ def test_other_dtypes_give_the_same_scores(script, table):
     other.index = np.arange(240) // 2
     expected = script.did_it_help(table, "kind")[0].loc["no learning", "score"]
     assert script.did_it_help(other, "kind")[0].loc["no learning", "score"] == expected
+
+
+def test_pyarrows_strings_give_the_same_scores(script, table):
+    pytest.importorskip("pyarrow")
+    arrow = table.astype({"shop": "string[pyarrow]", "kind": "string[pyarrow]"})
+    expected, _ = script.did_it_help(table, "kind")
+    scores, _ = script.did_it_help(arrow, "kind", save="model.joblib")
+    pd.testing.assert_frame_equal(scores, expected)
+    assert joblib.load("model.joblib").score(arrow, table["kind"]) > 0.8
 
 
 def test_spellings_that_differ_in_case_and_tiny_classes_get_a_warning(script, noise, capsys):
@@ -380,12 +448,12 @@ def test_bad_tables_get_a_message_that_names_the_cause(run, table):
         (["plain.csv", "kind", "patient"], "no column 'patient'"),
         (["plain.csv", "kind", "--drop", "z"], "no column 'z'"),
         (["plain.csv", "kind", "--drop", *"abcdef", "shop"], "no column is left"),
-        (["plain.csv", "kind", "--kind", "number"], "holds 'oak' in row 2.*--kind classes"),
+        (["plain.csv", "kind", "--kind", "number"], "row 2 holds 'oak'.*--kind classes"),
         (["plain.csv", "a", "--kind", "classes"], "too small.*--kind number"),
-        (["commas.csv", "kind"], "column 'a' looks like numbers"),
+        (["commas.csv", "kind"], "column 'a' is read as numbers"),
         (["stray.csv", "kind"], r"column 'd'.*row 9 holds '\?'"),
         (["stray.csv", "d"], r"column 'd'.*row 9 holds '\?'"),
-        (["infinite.csv", "kind"], "column 'd' is infinite in row 9"),
+        (["infinite.csv", "kind"], "column 'd'.*row 9 holds 'inf'"),
         (["same.csv", "same"], "the same in every row"),
         (["same.csv", "kind", "same"], "3 groups are needed"),
         (["twice.csv", "kind"], "two columns are called 'a'"),
@@ -428,7 +496,7 @@ def test_the_saved_model_predicts_raw_rows_without_the_project(run, table):
     run("known.csv", "kind", "--save", "model.joblib")
     program = [
         "import sys",
-        "sys.modules.update(dict.fromkeys(['did_it_help', 'read_table', 'ldmlt', 'smml']))",
+        f"sys.modules.update(dict.fromkeys({[path.stem for path in COPIED]}))",
         RECIPE,
         "joblib.dump((predicted, nearest, len(model.known_rows_)), 'found.joblib')",
     ]
@@ -469,10 +537,19 @@ def test_the_saved_model_knows_a_category_in_another_form(model_of, codes, cells
     assert predicted.tolist() == list(range(len(cells)))
 
 
+@pytest.mark.parametrize("codes", [[True, False], ["TRUE", "FALSE"], ["yes", "no"], [1, 0]])
+def test_truth_values_are_known_as_numbers_in_any_number_of_rows(model_of, codes):
+    model = model_of(codes)
+    for cells in ([1, 0], [1.0, 0.0], [True, False]):
+        for rows in (1, 19, 40):
+            new = pd.DataFrame({"code": np.resize(cells, rows)})
+            assert model.predict(new).tolist() == np.resize([0, 1], rows).tolist()
+
+
 def test_a_form_that_fits_two_categories_is_refused_by_name(model_of):
     model = model_of(["250.1", "250.10", "AA", "Aa"])
     for cell, shown in (("250.10", "250.1"), ("aA", "aA")):
-        with pytest.raises(ValueError, match=f"{shown} in column 'code' fits none or several"):
+        with pytest.raises(ValueError, match=f"{shown} in column 'code' fits several"):
             model.predict(read_by_pandas(cell))
 
 
@@ -503,10 +580,24 @@ def test_the_saved_model_reads_numbers_as_the_script_did(script, noise):
         ([1.5, None, None, None], "Float64"),
     ):
         assert np.array_equal(model.predict(pd.DataFrame({"a": cells}, dtype=dtype)), expected)
-    with pytest.raises(ValueError, match="'1,5'.*column 'a'"):
+    with pytest.raises(ValueError, match="column 'a'.*'1,5'"):
         model.predict(pd.DataFrame({"a": ["1,5"]}))
     with pytest.raises(ValueError, match="missing.*'a'"):
         model.predict(pd.DataFrame({"z": [1.5]}))
+
+
+def test_the_saved_model_is_shown_at_once_and_can_be_refitted(script, table, rng):
+    table["zone"] = rng.choice(["N", "S"], len(table))
+    script.did_it_help(table, "kind", save="model.joblib")
+    model = joblib.load("model.joblib")
+    start = time.process_time()
+    assert "BalancedVote" in repr(model) and "BalancedVote" in model._repr_html_()
+    assert time.process_time() - start < 3
+
+    same = sklearn.clone(model).fit(table, table["kind"])
+    assert np.array_equal(same.predict(table), model.predict(table))
+    fewer = sklearn.clone(model).fit(table[:180], table["kind"][:180].str.upper())
+    assert fewer.score(table[180:], table["kind"][180:].str.upper()) > 0.8
 
 
 def test_scikit_learns_pandas_output_changes_nothing(script, table):
@@ -522,24 +613,19 @@ def test_no_learning_is_saved_if_it_scores_best(script, table, monkeypatch, caps
     def blind(Z, y, groups):
         return np.diag(np.arange(Z.shape[1]) == 3).astype(float)
 
-    monkeypatch.setitem(script.LEARNERS, "number", {"no learning": None, "blind": blind})
+    monkeypatch.setattr(ldmlt, "fit_regression", blind)
     table = table.assign(price=table["a"])
     script.did_it_help(table, "price", save="model.joblib")
     assert "the neighbour vote with no learning" in capsys.readouterr().out
     assert joblib.load("model.joblib").score(table, table["price"]) > 0.5
 
 
-def test_the_function_works_when_its_file_is_copied_alone(noise, tmp_path):
-    shutil.copy(ROOT / "examples" / "did_it_help.py", tmp_path)
-    noise.to_pickle(tmp_path / "noise.pickle")
-    program = [
-        "import did_it_help, pandas",
-        "did_it_help.REPEATS = 1",
-        "did_it_help.did_it_help(pandas.read_pickle('noise.pickle'), 'kind')",
-        "did_it_help.main()",
-    ]
-    command = [sys.executable, "-c", "\n".join(program), "noise.csv", "kind"]
+def test_the_command_works_with_the_files_that_the_manual_names(noise, tmp_path):
+    for path in COPIED:
+        if path.parent != ROOT:  # a copied module would be compiled anew
+            shutil.copy(path, tmp_path)
+    noise.to_csv(tmp_path / "noise.csv", index=False)
+    command = [sys.executable, "did_it_help.py", "noise.csv", "kind"]
     env = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "learned metric" in done.stdout
-    assert "copy read_table.py" in done.stderr and "Traceback" not in done.stderr
+    report = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert "learned metric" in report

@@ -79,6 +79,16 @@ def test_decimal_commas_give_the_clean_table(read):
     pd.testing.assert_frame_equal(read(saved.replace("1.234,5", "1\u00a0234,5")), read(clean))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_point_that_may_mark_thousands_is_named_unless_a_cell_settles_it(read):
+    with pytest.warns(UserWarning, match=r"\['income'\].*decimals or thousands"):
+        read("income;weight\n5.400;70\n950;\n")
+    assert read("income;weight\n5.400;70,5\n").loc[2, "income"] == 5400
+    assert read("income;weight\n5.400;70\n0.25;71\n").loc[2, "income"] == 5.4
+    assert read("income,weight\n5.400,70\n").loc[2, "income"] == 5.4
+
+
+@pytest.mark.filterwarnings("ignore:in .*decimals or thousands")
 @pytest.mark.parametrize(("text", "cell"), [("a;b\n1,234;x\n", "1,234"), ('a,b\n"1,3",x\n', "1,3")])
 def test_a_comma_that_may_mark_thousands_or_a_list_stays_text(read, text, cell):
     assert read(text).loc[2, "a"] == cell
