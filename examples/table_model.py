@@ -163,7 +163,7 @@ class LearnedMetric(BaseEstimator):
 def nearest_first(distances: np.ndarray) -> np.ndarray:
     """Weigh the neighbours alike, but let the nearest break a tie: names must not."""
     _, ranks = np.indices(distances.shape)
-    return 1 + TIE_BREAK / 2**ranks
+    return 1 + TIE_BREAK * np.exp2(-ranks)
 
 
 class BalancedVote(KNeighborsClassifier):
