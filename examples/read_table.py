@@ -106,7 +106,7 @@ def aligned(table: pd.DataFrame, path: str | Path) -> pd.DataFrame:
 def read_decimal_commas(cells: pd.DataFrame) -> pd.DataFrame:
     """Rewrite the numbers if one such as 70,5 shows a decimal comma. If none does, name doubts."""
     rewritten = cells.apply(with_decimal_points)
-    if cells.apply(shows_decimal_comma).any():
+    if any(shows_decimal_comma(cells[name]) for name in cells):
         return rewritten
     doubtful = list(cells.columns[(rewritten != cells).any()])
     if doubtful:

@@ -282,8 +282,10 @@ def test_names_move_neither_the_scores_nor_the_predictions(script, rng):
     assert joblib.load("second.joblib").predict(renamed).tolist() == predicted.tolist()
 
 
-def test_many_classes_raise_no_warning(script, rng, capsys):
-    table = pd.DataFrame(rng.normal(size=(160, 2))).assign(kind=np.arange(160) % 32)
+@pytest.mark.parametrize("sizes", [[5] * 32, [10] * 4 + [1] * 60], ids=["even", "mostly single"])
+def test_many_classes_raise_no_warning(script, rng, capsys, sizes):
+    kind = np.repeat(np.arange(len(sizes)), sizes)
+    table = pd.DataFrame(rng.normal(size=(len(kind), 2))).assign(kind=kind)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         script.did_it_help(table, "kind", kind="classes", save="model.joblib")

@@ -105,6 +105,11 @@ def test_a_compressed_file_is_read(read, tmp_path):
     pd.testing.assert_frame_equal(__import__("read_table").read_table(path), read(CLEAN))
 
 
+@pytest.mark.parametrize("sep", ",;")
+def test_a_header_alone_gives_no_rows(read, sep):
+    assert read(f"a{sep}b\n").shape == (0, 2)
+
+
 def test_an_empty_last_column_shifts_nothing(read):
     assert read("id,kind,note\n0,oak,\n1,elm,\n")["kind"].tolist() == ["oak", "elm"]
 
