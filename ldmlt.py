@@ -65,6 +65,7 @@ Departures from the paper
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 import unicodedata
@@ -72,7 +73,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from itertools import combinations, islice
 from numbers import Integral, Real
@@ -393,8 +393,8 @@ def fit_stream(
     def fit_pool(X: Any, classes: _Array, extremes: _Array, options: _Options) -> Any:
         if is_compressed:
             start = _compressed_start(X.shape[1], basis, init)
-        else:
-            start = _dense_start(X, init, standardize, options, extremes)
+        else:  # a column that is constant in the pool may have varied in other rows
+            start = _dense_start(np.vstack([X, extremes]), init, standardize, options)
         return _fit(X, _Labels(classes, _cut_classes, np.arange(len(classes))), start, options)
 
     check = _check_wide_rows if is_compressed else _check_table
@@ -411,12 +411,11 @@ def components(
     X spreads along them does, which is free of the columns' units and what a plot wants.
     """
     data = None if X is None else _floats(_check_rows(X))
-    C, norms = _check_metric(M, "M", None if data is None else data.shape[1])
     _check_names(M=M, X=X)
-    L = _components(C, norms, data)
+    L = _components(M, None if data is None else data.shape[1], data)
     if n_components is None:
         return L
-    k = _check_count(n_components, "n_components", len(C))
+    k = _check_count(n_components, "n_components", L.shape[1])
     return np.pad(L, ((0, k), (0, 0)))[:k]
 
 
@@ -431,9 +430,8 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
     data = data.astype(float, copy=False)
     if not isinstance(M, CompressedMetric):
         _require(not reduced, "reduced", "False, unless M is a CompressedMetric", reduced)
-        C, norms = _check_metric(M, "M", data.shape[1])
         _check_names(M=M, X=X)
-        return data @ _components(C, norms).T
+        return data @ _components(M, data.shape[1]).T
 
     U, F, scale = _check_compressed(M, data.shape[1])
     Y = data @ (U / scale[:, None])  # (n, l)
@@ -624,13 +622,8 @@ def _multiply(M: _Array, p: _Array, q: _Array) -> tuple[_Array, _Array]:
     Mp = np.empty(len(M))
     Mq = np.empty(len(M))
     for a in range(len(M)):
-        with_p = 0.0
-        with_q = 0.0
-        for b in range(len(M)):
-            with_p += M[a, b] * p[b]
-            with_q += M[a, b] * q[b]
-        Mp[a] = with_p
-        Mq[a] = with_q
+        Mp[a] = _dot(M[a], p)
+        Mq[a] = _dot(M[a], q)
     return Mp, Mq
 
 
@@ -691,6 +684,17 @@ def _one_pass(
 def _is_between(M: _Array, top: float) -> bool:
     """Tell whether 0 < M < top * I."""
     return _is_definite(M) and _is_definite(top * np.eye(len(M)) - M)
+
+
+def _is_definite(A: _Array) -> bool:
+    try:
+        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+    except np.linalg.LinAlgError:
+        return False
+
+
+def _symmetric(A: _Array) -> _Array:
+    return (A + A.T) / 2
 
 
 # ---- Algorithm 2 (section III-D)
@@ -776,7 +780,7 @@ def _turn(first: _Array, second: _Array, angle: float) -> None:
         second[a] = cos * second[a] - sin * old_first
 
 
-# ---- The truncated SVD, the same in both modules
+# ---- The truncated SVD (section III-D)
 
 _SPARE_DIRECTIONS = 10  # carried beside the wanted ones, so that a slow starter can join them
 _LEAST_SINGULAR_VALUE = {4: 1e-5, 8: 1e-9}  # as a share of the largest, by the bytes of a float
@@ -805,12 +809,7 @@ def _singular_vectors(sketch: _Array, rank: int) -> _Array:
     U, values, _ = np.linalg.svd(sketch.T.astype(float), full_matrices=False)
     is_real = values > _LEAST_SINGULAR_VALUE[sketch.itemsize] * values[0]
     U = U[:, is_real][:, :rank]
-    largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
-    return U * np.sign(U[largest, np.arange(U.shape[1])])
-
-
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
+    return U * _leading_signs(U.T)
 
 
 # ---- Algorithm 3 (section III-E)
@@ -820,6 +819,7 @@ _DISSIMILAR_CHOICES = 4  # fewer, so that they stay at the boundary
 _STRIDE_OFFSETS = (0.01, 0.99)  # clear of 0 and 1, so that rounding draws no anchor past the ends
 _NO_ROW = -1  # fills a row's choices if it has fewer
 _TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
+_LEAST_ERROR = 64  # of a distance, in units of the last digit
 _LEAST_PIECE = 32  # rows of D; a product of fewer is slow
 _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M has a root
 
@@ -956,6 +956,16 @@ def _draw_triplets(shares: _Array, choices: _Array, N: int, rng: _Rng) -> _Array
     return np.column_stack([i, similar[i, nth_similar], dissimilar[i, nth_dissimilar]])
 
 
+def _noise(E: Any) -> _Array:
+    """Bound the error of `_pairwise` between each row and those near it.
+
+    It grows with the number of columns, since the errors of equal entries do not cancel.
+    """
+    precision = np.finfo(float)
+    share = (_LEAST_ERROR + E.shape[1]) * precision.eps
+    return share * (E * E).sum(axis=1) + precision.tiny / precision.eps
+
+
 def _root(M: _Array) -> _Array:
     """Return R with ``R @ R.T == M``."""
     return np.linalg.cholesky(M + _NUDGE * np.diag(M.diagonal() + _NEGLIGIBLE))
@@ -1059,8 +1069,17 @@ def _centred(X: _Array) -> _Array:
     return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
 
 
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
+def _leading_signs(A: _Array) -> _Array:
+    """Return the sign of each row's largest entry. Made positive, it is the same on every run."""
+    return np.sign(A[np.arange(len(A)), np.abs(A).argmax(axis=1)])
+
+
 def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
+    return np.einsum("...j,...j", X, X)
 
 
 def _pairwise(A: _Array, B: _Array) -> _Array:
@@ -1080,28 +1099,6 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
-
-
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-
-
-def _noise(E: Any) -> _Array:
-    """Bound the error of `_pairwise` between each row and those near it.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    precision = np.finfo(E.dtype)
-    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
-    return share * (E * E).sum(axis=1) + precision.tiny / precision.eps
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -1124,10 +1121,8 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     rng = options.rng
     pool = _draw(labels.partitions(rng)[0], _POOL_ROWS, rng)
     labels = labels.of(pool)
-    Z = _tame(X[pool], start.scale)
-    weights = np.float32(1)
-    if start.weighs_columns:
-        weights = _column_weights(Z, labels, options)
+    Z = _tame(_rescaled(X[pool], start.scale))
+    weights = _column_weights(Z, labels, options) if start.weighs_columns else 1
     Z *= weights
     start = _with_directions(start, Z, labels.partitions(rng)[0], rng)
     Y = start.coordinates(Z)
@@ -1142,7 +1137,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
 
     def result(F: _Array) -> Any:
         if start.U is not None and start.R is None:
-            F = F * _inside_gain(Z, Y, F)
+            F = F * _inside_gain(Y, F, np.mean(weights**2))
         return _in_callers_units(start, weights, _raised(F, chosen), options.strength)
 
     def tau(F: _Array) -> int:
@@ -1276,6 +1271,20 @@ def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, int]:
 
 
 @_jit
+def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for a, i in enumerate(anchors):
+        for kind in range(2):
+            for nth, j in enumerate(near[kind, :, a]):
+                total = np.float32(0)
+                for column in range(E.shape[1]):
+                    total += (E[i, column] - E[j, column]) ** 2
+                D[kind, nth, a] = total
+    return D
+
+
+@_jit
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
     sums = np.zeros((2, len(E), E.shape[1]), np.float32)
@@ -1297,6 +1306,7 @@ _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain,
 _FOLDS = 4  # so that a run goes without a quarter of the sample
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
+_ENOUGH_QUERIES = 256  # no further fold is run for more; a full sample has them in one
 _ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
@@ -1311,7 +1321,7 @@ def _held_out_strength(
         *_, (F, _) = _cycles(Y[taught], labels.of(taught), None, _CYCLES, options, _CHECK_SHARE)
         inverses.append(np.linalg.inv(F))
         losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
-        if len(Y) > _SAMPLE_ROWS and len(losses) >= _LEAST_QUERIES:  # one fold is enough
+        if len(losses) >= _ENOUGH_QUERIES:
             break
     if len(losses) < _LEAST_QUERIES:  # an `init` counts as a sample's worth of rows
         strength = min(_UNCHECKED_STRENGTH, len(Y) / _SAMPLE_ROWS if is_resumed else 1)
@@ -1337,26 +1347,20 @@ def _held_out_strength(
 
 
 def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]]:
-    """Deal a sample into folds like cards; yield the rows to learn from, queries and candidates.
+    """Deal a sample's groups into folds, like cards; yield rows to learn from, queries, candidates.
 
-    A card is a whole group, and its held-out rows search among the others. But if most classes
-    are pairs, that would leave no classmate to learn from. Then a card is a whole class, and the
-    held-out rows search among each other.
+    The held-out rows are the queries, and search among the sample's other rows.
     """
     classes = labels.partitions(rng)[0]
     sample = _draw(classes, _SAMPLE_ROWS, rng)
-    sizes = np.bincount(classes)[classes]  # of each row's class
-    by_class = np.sum(sizes == 2) > np.sum(sizes > 2)
-    card = classes if by_class else labels.groups
-    if np.bincount(card).max() >= len(card) / 2:  # such a card would leave too little
-        card = np.arange(len(card))
-    cards, first_places = np.unique(card[sample], return_index=True)
+    has_classmate = np.bincount(classes)[classes[sample]] > 1
+    cards, first_places = np.unique(labels.groups[sample], return_index=True)
     suits = classes[sample[first_places]]  # dealt in turn, so that each fold gets some of each
-    deck = cards[np.lexsort((rng.random(len(cards)), suits * ~by_class))]
+    deck = cards[np.lexsort((rng.random(len(cards)), suits))]
     for number in range(_FOLDS):
-        is_out = np.isin(card, deck[number::_FOLDS])
-        queries = sample[is_out[sample] & (sizes[sample] > 1)]
-        candidates = sample[is_out[sample] == by_class]
+        is_out = np.isin(labels.groups, deck[number::_FOLDS])
+        queries = sample[is_out[sample] & has_classmate]
+        candidates = sample[~is_out[sample]]
         if len(queries) and len(candidates):
             yield np.flatnonzero(~is_out), queries, candidates
 
@@ -1368,10 +1372,9 @@ def _losses(
 
     "ranking" looks at as many rows as a query typically has classmates, and "nearest" at a few.
     """
-    is_own_group = labels.groups[queries, None] == labels.groups[candidates]
     partitions = labels.partitions(options.rng)
     likeness = sum(classes[queries, None] == classes[candidates] for classes in partitions)
-    likeness = likeness * ~is_own_group / len(partitions)
+    likeness = likeness / len(partitions)
     most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
     k = int(np.median(likeness.sum(axis=1)).clip(1, most))
     values, axes = np.linalg.eigh(F)
@@ -1379,7 +1382,6 @@ def _losses(
     for strength in _STRENGTHS:
         R = axes * values ** (strength / 2)
         D = _pairwise(_product(Y[queries], R), _product(Y[candidates], R))
-        D[is_own_group] = np.inf
         is_near = np.partition(D, k - 1)[:, [k - 1]] >= D
         losses.append((1 - likeness.mean(axis=1, where=is_near)) ** 2)
     return np.transpose(losses)
@@ -1447,7 +1449,7 @@ def _cut_label_sets(y: Any, rng: _Rng) -> list[_Array]:
     run_of_label = (np.cumsum(shuffled.sum(axis=0)) - 1).clip(0) // n
     keys = rng.random(label_count)  # equal sums of these mean equal combinations
     runs = np.unique(run_of_label)[:_MOST_SAMPLES]
-    return [_encode(shuffled @ (keys * (run_of_label == run)))[0] for run in runs]
+    return [_encode(shuffled @ (keys * (run_of_label == run))) for run in runs]
 
 
 def _levels(target: _Array) -> _Array:
@@ -1474,8 +1476,6 @@ _COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further 
 _COLUMN_LIMIT = 0.3  # up to this in a round
 _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
-_LEADING_PASSES = 2  # of the SVD that finds those directions; they need not be exact
-_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
 
 
 class _Start(NamedTuple):
@@ -1496,12 +1496,11 @@ class _Start(NamedTuple):
         return Z
 
 
-def _tame(X: Any, scale: _Array) -> Any:
-    """Centre and rescale rows to a typical length of 1, with wild values put at the centre.
+def _tame(Z: Any) -> Any:
+    """Bring rescaled rows, in place, to a typical length of 1, with wild values put at the centre.
 
     Float32 then holds them, and nothing later need guard against a huge cell.
     """
-    Z = _rescaled(X, scale)
     squares = (Z * Z).sum(axis=1)
     if squares.any():
         Z /= np.sqrt(np.median(squares[squares > 0]))
@@ -1521,8 +1520,9 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
     for _ in range(_COLUMN_ROUNDS):
         gains = []
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
-            block = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
-            shares = _squares_by_column(*block)
+            E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
+            own = E[anchors]
+            shares = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))  # (kind, anchor, column)
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
@@ -1531,18 +1531,6 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
             change = _COLUMN_RATE * _beyond(t, _CHANCE)
             weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
     return weights
-
-
-@_jit
-def _squares_by_column(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Sum each anchor's squared differences from its near rows: (kind, anchor, column)."""
-    sums = np.zeros((2, len(anchors), E.shape[1]), np.float32)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for j in near[kind, :, a]:
-                for column in range(E.shape[1]):
-                    sums[kind, a, column] += (E[i, column] - E[j, column]) ** 2
-    return sums
 
 
 def _standard_error(values: _Array) -> _Array:
@@ -1561,33 +1549,40 @@ def _direction_count(X: _Array, most: int) -> int | None:
     return most if d > min(n, most) else None
 
 
+def _parted(A: _Array, classes: _Array) -> _Array:
+    """Centre rows that are sorted by class, and move the classes apart."""
+    _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
+    A = _less_its_mean(A)
+    means = np.add.reduceat(A, firsts) / sizes[:, None]
+    return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
+
+
+# ---- Wide rows
+
+_LEADING_PASSES = 2  # of the SVD that finds the directions to learn in; they need not be exact
+_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
+
+
 def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
     """Give a start its U, if it needs one: the leading directions once classes are moved apart."""
     if start.rank is None:
         return start
     rows = _draw(classes, _ENOUGH_ROWS, rng)
-    _, firsts, sizes = np.unique(classes[rows], return_index=True, return_counts=True)
-
-    def parted(A: _Array) -> _Array:
-        A = _less_its_mean(A)
-        means = np.add.reduceat(A, firsts) / sizes[:, None]
-        return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
-
+    parted = partial(_parted, classes=classes[rows])
     return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
 
 
-def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
-    """Return the factor by which F must grow, lest the distance outside U drown it."""
-    whole = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2)
-    outside = whole - Y.var(axis=0).sum()
-    inside = np.sum(np.cov(Y.T, bias=True, dtype=Y.dtype) * F)
-    return max(_INSIDE * outside / (inside + _NEGLIGIBLE), 1)
+def _inside_gain(Y: _Array, F: _Array, whole: float) -> float:
+    """Return the factor by which F must grow, lest the rest of the `whole` variance drown it."""
+    inside = Y.T @ _less_its_mean(Y) / len(Y)
+    outside = whole - np.trace(inside)
+    return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
 
 # ---- Given triplets
 
-_GIVEN_STEPS = (1, 2, 4, 8, 16)  # among which held-out triplets choose; more gain little
-_ERRORS_FOR_STEPS = 1.5  # standard errors by which more steps must beat fewer
+_MOST_STEPS = 16  # that held-out triplets may choose; more gain little
+_ERRORS_FOR_STEPS = 1  # standard errors by which more steps must beat fewer
 _FULL_STEP_TRIPLETS = 400  # fewer take a shorter step, since one wrong answer would rule it
 
 
@@ -1595,21 +1590,21 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
     """Start from what the triplets' pairs say, and take block steps on all the triplets."""
     rng = options.rng
     pool, triplets = _pool_of_given(np.unique(triplets, axis=0), len(X), rng)
-    Z = _tame(X[pool], start.scale)
-    similar = triplets[:, :2]  # a view, so that redrawing it changes the triplets
+    Z = _tame(_rescaled(X[pool], start.scale))
+    similar = triplets[:, :2]
     dissimilar = triplets[:, ::2]
-    Y = start.coordinates(Z)
-    is_mined = _share_nearer(Y, similar, dissimilar, rng) < _MINED
-    if is_mined:
-        similar[:] = _redrawn(similar, dissimilar, len(Z), rng)
+    E = start.coordinates(Z)
+    is_mined = _share_nearer(E, similar, dissimilar, rng) < _MINED
+    classes = _joined_classes(similar, dissimilar, len(Z)) if is_mined else None
+    if classes is not None:
+        triplets = _random_triplets(classes, len(triplets), rng)
+        similar = triplets[:, :2]
 
-    weights = np.ones(1)
-    R = np.eye(Y.shape[1])
+    weights: Any = 1
+    R = np.eye(E.shape[1])
     if start.R is None:  # an `init` takes the place of the closed form
-        weights, start, F = _closed_form(Z, similar, dissimilar, start, rng)
-        Y = start.coordinates(Z * weights)
-        R = _root(F)
-    E = _product(Y, R)
+        weights, start, R = _closed_form(Z, similar, dissimilar, start, 1, rng)
+        E = _product(start.coordinates(Z * weights), R)
     alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
     count = options.max_iter or (1 if is_mined else _held_out_steps(E, triplets, alpha, rng))
     _say(options.verbose, f"triplets: {'mined' if is_mined else 'not mined'}, steps {count}")
@@ -1637,15 +1632,13 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
     held_out = _at_most(triplets[is_out[:, 0]], _ENOUGH_ROWS, rng)
     if min(len(taught), len(held_out)) < _LEAST_QUERIES:
         return 1
-    steps = list(islice(_block_steps(_given_block(E, taught), alpha), _GIVEN_STEPS[-1]))
-    met = np.empty((len(held_out), len(_GIVEN_STEPS)))
-    for column, count in enumerate(_GIVEN_STEPS):
-        T, _ = steps[count - 1]
+    met = []  # after each step, 1 for each held-out triplet that is met
+    for T, _ in islice(_block_steps(_given_block(E, taught), alpha), _MOST_STEPS):
         P, Q = _lengths(*_given_block(_product(E, T), held_out))
-        met[:, column] = P < Q
-    shortfall = met[:, [met.mean(axis=0).argmax()]] - met
+        met.append(1.0 * (P < Q).ravel())
+    shortfall = np.transpose(max(met, key=np.mean) - met)
     is_about_best = shortfall.mean(axis=0) <= _ERRORS_FOR_STEPS * _standard_error(shortfall)
-    return _GIVEN_STEPS[is_about_best.argmax()]  # the first such
+    return is_about_best.argmax() + 1  # the first such
 
 
 # ---- What given pairs say, the same in both modules
@@ -1657,7 +1650,8 @@ _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is t
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
 _FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter, to choose among
+_ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
+_LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
 
@@ -1673,34 +1667,26 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
 
 
 def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
-    """Return the chance that one of the first pairs is nearer than one of the second."""
+    """Return the chance that one of the first pairs is no farther than one of the second."""
     P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
     Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
-    return np.mean(_squared_norms(P) < _squared_norms(Q))
+    return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
 def _any_pairs(n: int, rng: _Rng) -> _Array:
     return rng.integers(n, size=(_ENOUGH_ROWS, 2))
 
 
-def _redrawn(similar: _Array, dissimilar: _Array, n: int, rng: _Rng) -> _Array:
-    """If the similar pairs join up into classes, give each first row any classmate as its second.
+def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
+    """Return the classes that the similar pairs join up into, unless dissimilar ones deny them.
 
-    Pairs that were mined for being hard teach the opposite of the metric that mined them. The
-    classes that they reveal have no such bias.
+    Judgements that were mined for being hard teach the opposite of the metric that mined them.
+    Those that are drawn anew from such classes have no such bias.
     """
     links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
     _, classes = connected_components(links)
     first, second = classes[dissimilar.T]
-    if np.mean(first == second) > _CONFLICTS:
-        return similar
-    order = np.argsort(classes, kind="stable")
-    anchors = similar[:, 0]
-    starts = np.searchsorted(classes[order], classes[anchors])
-    sizes = np.bincount(classes)[classes[anchors]]
-    places = np.argsort(order)[anchors] - starts  # of the anchors in their classes
-    others = (places + rng.integers(1, sizes.clip(2))) % sizes
-    return np.column_stack([anchors, order[starts + others]])
+    return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
 def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
@@ -1716,54 +1702,48 @@ def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
 
 
 def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, strength: float, rng: _Rng
 ) -> tuple[_Array, _Start, _Array]:
-    """Return the columns' weights, the start with its U, and a metric F on its coordinates.
+    """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
 
     Small steps cannot turn the axes on a few judgements, so the steps begin from these.
     """
-    similar = rng.permutation(_at_most(similar, _ENOUGH_ROWS, rng))
-    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
-    weights = np.ones(Z.shape[1], np.float32)
-    if start.weighs_columns:
-        weights = _pair_weights(_differences(Z, similar), _differences(Z, dissimilar))
-    Z = Z * weights
-    start = _with_directions(start, Z, np.zeros(len(Z), int), rng)
-    Y = start.coordinates(Z)
-
-    # A pair follows from the ones before it, in part, unless it brings a new row.
-    _, first_entries = np.unique(similar, return_index=True)
-    independent = np.unique(first_entries // 2)  # a pair is two entries
-    strangers = np.sqrt(2) * _less_its_mean(_at_most(Y, _ENOUGH_ROWS, rng))
-    F = _contrast(_differences(Y, similar), independent, _differences(Y, dissimilar), strangers)
-    return weights, start, _power(F, _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights)))
+    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    P = _differences(Z, similar)
+    Q = _differences(Z, _at_most(dissimilar, _ENOUGH_ROWS, rng))
+    weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
+    Z = _less_its_mean(_at_most(Z, _ENOUGH_ROWS, rng))
+    start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
+    P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
+    values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
+    return weights, start, axes * values ** (strength * power / 2)
 
 
 def _pair_weights(P: _Array, Q: _Array) -> _Array:
     """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    in_P = np.mean(P**2, axis=0, dtype=float)
-    in_Q = np.mean(Q**2, axis=0, dtype=float)
-    least = _LEAST_SPREAD * np.mean([in_P, in_Q]) + _NEGLIGIBLE
-    evidence = np.log((in_Q + least) / (in_P + least))
+    spreads = np.array([np.mean(P**2, axis=0), np.mean(Q**2, axis=0)], float)
+    in_P, in_Q = spreads + _LEAST_SPREAD * spreads.mean() + _NEGLIGIBLE
     standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
-    return np.exp(_beyond(evidence, _CHANCE * standard_error) / 2, dtype=np.float32)
+    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * standard_error)
+    return np.exp(evidence / 2, dtype=np.float32)
 
 
-def _contrast(P: _Array, independent: _Array, Q: _Array, strangers: _Array) -> _Array:
+def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array:
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
     With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. Sp is shrunk toward its mean
-    variance, as far as the `independent` rows of P ask.
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that
+    make up P can measure only the largest variances of Sp, so the last of those is added to all.
     """
     identity = np.eye(P.shape[1])
-    if len(independent) < 2 or not P.any():
+    if not P.any():
         return identity
     spread, span = _scatter(strangers)
     span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
-    P = P @ span
-    variances, axes = _scatter(P)
-    variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
+    variances, axes = _scatter(P @ span)
+    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
+    variances += last_measured + _LEAST_VARIANCE * variances.mean()
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
     spread, axes = _scatter(strangers @ whitening)
     directions = whitening @ axes
@@ -1783,24 +1763,6 @@ def _scatter(Z: _Array) -> tuple[_Array, _Array]:
     return variances.clip(0) + _NEGLIGIBLE, axes
 
 
-def _best_shrinkage(P: _Array) -> float:
-    """Return the shrinkage under which each row is likeliest, for a Gaussian fitted to the others.
-
-    Leaving a row out changes the scatter by rank one, so one factoring serves them all.
-    """
-    m = len(P)
-    variances, axes = _scatter(P)
-    squares = (P @ axes) ** 2
-    costs = []  # twice the negative logarithm of the likelihood
-    for share in _SHRINKAGES:
-        row_weight = (1 - share) / (m - 1)
-        shrunk = row_weight * m * variances + share * variances.mean()
-        lengths = squares @ (1 / shrunk)
-        left = 1 - row_weight * lengths  # of the determinant, once the row is left out
-        costs.append(np.log(shrunk).sum() + np.mean(np.log(left) + lengths / left))
-    return _SHRINKAGES[np.argmin(costs)]
-
-
 # ---- Streams
 
 _BATCH_DIVISOR = 16  # small chunks are joined, up to the rows so far over this,
@@ -1816,7 +1778,7 @@ def _fit_stream(chunks: Iterable[Any], fit_pool: Callable[..., Any], options: _O
             draft = options._replace(
                 rng=_check_seed(seed), verbose=False, report=cycles.append, is_draft=True
             )
-            metric = fit_pool(X, _encode(y)[0], extremes, draft)
+            metric = fit_pool(X, _encode(y), extremes, draft)
             if options.report(cycles[-1]._replace(iteration=iteration)):
                 return metric
     final = options._replace(rng=_check_seed(seed), report=None)
@@ -1837,7 +1799,7 @@ def _pools(chunks: Iterable[Any], rng: _Rng) -> Iterator[tuple[Any, _Array, _Arr
             bounds = np.vstack([*extremes, batch[0]])
             extremes = np.array([bounds.min(axis=0), bounds.max(axis=0)])
         keys = np.append(keys, rng.random(len(y) - len(keys)))
-        classes, _ = _encode(y)
+        classes = _encode(y)
         order = np.lexsort((keys, classes))
         firsts = np.searchsorted(classes[order], classes[order])  # of each row's class
         hand = (np.arange(len(y)) - firsts) // _HAND
@@ -1853,7 +1815,7 @@ def _batches(chunks: Iterable[Any], most: int) -> Iterator[tuple[Any, _Array]]:
     pending = []
     seen = waiting = 0
     for X, y in chunks:
-        pending.append((X.astype(float), y.astype(object)))  # copies: a buffer may be reused
+        pending.append((X.astype(float), y.copy()))  # copies: a buffer may be reused
         waiting += X.shape[0]
         if waiting >= min(seen // _BATCH_DIVISOR, most):
             yield _join(pending)
@@ -1948,24 +1910,29 @@ def _in_callers_units(start: _Start, weights: Any, F: _Array, strength: float | 
     return metric if start.is_compressed else np.asarray(metric)
 
 
+def _power(F: _Array, exponent: float) -> _Array:
+    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
+    values, vectors = np.linalg.eigh(F)
+    return vectors * values.clip(0) ** exponent @ vectors.T
+
+
 def _raised(F: _Array, strength: float) -> _Array:
+    """Do as `_power`, within bounds that keep the result definite at any strength."""
     values, vectors = np.linalg.eigh(F)
     return F if strength == 1 else vectors * _bounded_power(values, strength) @ vectors.T
 
 
 def _bounded_power(values: Any, exponent: float) -> _Array:
     logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
-    return np.exp(np.clip(float(exponent) * logs, -_MOST_LOG, _MOST_LOG))
+    return np.exp(np.clip(exponent * logs, -_MOST_LOG, _MOST_LOG))
 
 
-def _dense_start(
-    X: _Array, init: Any, standardize: bool, options: _Options, extremes: _Array | None = None
-) -> _Start:
+def _dense_start(X: _Array, init: Any, standardize: bool, options: _Options) -> _Start:
     """Start from `init`, or from the columns' scale."""
     if init is not None:
-        scale, C = _check_init(init, _scale(X, options, extremes))
+        scale, C = _check_init(init, _scale(X, options))
         return _Start(scale, _definite_root(C))
-    scale = _scale(X, options, extremes) if standardize else np.ones(X.shape[1])
+    scale = _scale(X, options) if standardize else np.ones(X.shape[1])
     return _Start(scale, rank=_direction_count(X, _MOST_DIRECTIONS), weighs_columns=standardize)
 
 
@@ -1987,7 +1954,7 @@ def _definite_root(F: _Array) -> _Array:
     return _root(_power(F, 1) + _RIDGE * np.eye(len(F)))
 
 
-def _scale(X: Any, options: _Options, extremes: _Array | None = None) -> _Array:
+def _scale(X: Any, options: _Options) -> _Array:
     """Return what the columns are divided by. Of a sparse X, a few are made dense at a time."""
     if sparse.issparse(X):
         X = X.tocsc()
@@ -1997,7 +1964,7 @@ def _scale(X: Any, options: _Options, extremes: _Array | None = None) -> _Array:
             scale[filled[piece]] = _scale(X[:, filled[piece]].toarray(), options)
         return scale
     if options.strategy in _BLOCK_STRATEGIES:
-        return _starting_scale(X, options.rng, extremes)
+        return _starting_scale(X, options.rng)
     return _by_column(np.std, X)
 
 
@@ -2032,9 +1999,7 @@ def _sorted_distances(X: Any, y: Any, M: Any) -> tuple[_Array, _Array, _Distance
     classes = _check_classes(y, len(data))
     order = np.argsort(classes, kind="stable")
     E = _centred(data[order])
-    if M is not None:
-        E = E @ _factor(*_check_metric(M, "M", E.shape[1])).T
-    return order, classes[order], _Distances(E)
+    return order, classes[order], _Distances(E if M is None else transform(E, M))
 
 
 def _nearest_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int) -> _Array:
@@ -2056,20 +2021,18 @@ _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may 
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
-_UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
+_UNSEEN = _CONSTANT_SCALE**-0.5  # of an ordinary weight; a lighter one was constant for `init`
 
 
-def _starting_scale(X: _Array, rng: _Rng, extremes: _Array | None = None) -> _Array:
+def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     """Return how much two rows typically differ in each column, if they differ.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones. If X is only a
-    part of the rows, `extremes` holds each column's least and greatest value in all.
+    scale, however rare its ones, where z-scores would inflate the rare ones.
     """
     scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    others = X if extremes is None else extremes
-    scale[is_flat] = _by_column(_extreme_difference, others[:, is_flat])
+    scale[is_flat] = _by_column(np.ptp, X[:, is_flat])
     return scale
 
 
@@ -2095,11 +2058,6 @@ def _typical_difference(deviations: _Array, axis: int) -> _Array:
     return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
 
 
-def _extreme_difference(deviations: _Array, axis: int) -> _Array:
-    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
-    return np.ptp(deviations, axis) / np.sqrt(2)
-
-
 def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
     sizes = np.abs(deviations)
@@ -2121,10 +2079,8 @@ def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
     unitless = norms * scale * (C.diagonal() > 0)
-    varying = unitless[scale < _CONSTANT_SCALE]
-    least = _UNSEEN * varying.max(initial=0)
-    ordinary = np.median(varying[varying > least]) if least else 1.0
-    is_unseen = unitless <= least
+    ordinary = np.mean(unitless * (scale < _CONSTANT_SCALE)) or 1.0
+    is_unseen = unitless < _UNSEEN * ordinary
 
     C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
     scale = np.where(is_unseen, scale / ordinary, 1 / norms)
@@ -2138,6 +2094,7 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
+_ROUNDING = 1e-6  # of a distance in float32, for each column, as a share of the row's norm
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
@@ -2199,14 +2156,12 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
         D = _pairwise(E, E[own])
-        noise = _noise(E[own])
-        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR, 0, len(E))
+        noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
+        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
         floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
-        first, last = sample.classes[own[[0, -1]]]
-        low, high = np.searchsorted(sample.classes, [first, last + 1])
-        similar, _ = _nearest(D, floor, tags, own, _SIMILAR, low, high)
+        similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
     near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
@@ -2215,12 +2170,12 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int, low: int, high: int
+    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int
 ) -> tuple[_Array, _Array]:
     """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows from `low`
-    to `high` are tried, and of them only those beyond an anchor's `floor`.
+    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows beyond an
+    anchor's `floor` are tried.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
@@ -2230,8 +2185,7 @@ def _nearest(
     keys = slots[:, : len(anchors)]
     keys[:] = _INFINITE | anchors
     own_tags = tags.take(anchors, axis=1)
-    bits = D.view(np.int32)
-    _keep_least(bits, floor.view(np.int32), tags, own_tags, kind, low, high, ~place_bits, slots)
+    _keep_least(D.view(np.int32), floor.view(np.int32), tags, own_tags, kind, ~place_bits, slots)
     return keys & place_bits, (keys & ~place_bits).view(np.float32)
 
 
@@ -2242,8 +2196,6 @@ def _keep_least(
     tags: _Array,
     own_tags: _Array,
     kind: int,
-    low: int,
-    high: int,
     distance_bits: int,
     slots: _Array,
 ) -> None:
@@ -2252,7 +2204,7 @@ def _keep_least(
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
     slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    for place in range(low, high):
+    for place in range(len(D)):
         label = tags[0, place]
         group = tags[1, place]
         distances = D[place]
@@ -2266,27 +2218,13 @@ def _keep_least(
                 key = max(kept, key)
 
 
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for nth, j in enumerate(near[kind, :, a]):
-                total = np.float32(0)
-                for column in range(E.shape[1]):
-                    total += (E[i, column] - E[j, column]) ** 2
-                D[kind, nth, a] = total
-    return D
-
-
 # ---- Distances for the caller
 
 
 def _terms(M: Any, d: int) -> list[tuple[int, Any]]:
     """Write a metric as terms (sign, A), each of which adds ``sign * |z @ A|^2`` to a distance."""
     if not isinstance(M, CompressedMetric):
-        return [(1, _factor(*_check_metric(M, "M", d)).T)]
+        return [(1, _components(M, d).T)]
     U, F, scale = _check_compressed(M, d)
     rescale = _sparse_diagonal(1 / scale)
     return [(1, rescale), (1, rescale @ U @ _power(F, 0.5)), (-1, rescale @ U)]  # equation (8)
@@ -2316,6 +2254,8 @@ def _accurate_distances(both: Any, n: int, terms: list[tuple[int, Any]]) -> _Arr
 
 # ---- Factors and reports, the same in both modules
 
+_ROUNDING_VALUE = 2e-15  # for each column; a smaller share of the largest eigenvalue counts as 0
+
 
 def _floats(X: Any) -> _Array:
     """Return checked rows as C-ordered float64, which may be the caller's own array."""
@@ -2327,28 +2267,17 @@ def _product(A: Any, B: _Array) -> _Array:
     return A @ B.astype(A.dtype, copy=False)
 
 
-def _power(F: _Array, exponent: float) -> _Array:
-    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
-    values, vectors = np.linalg.eigh(F)
-    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
-
-
-def _factor(C: _Array, norms: _Array) -> _Array:
-    """Return some L, (rank, d), with ``L.T @ L`` the metric that `_check_metric` gave."""
+def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
+    """Check a metric for d columns, and return its L, ordered as `components` says."""
+    C, norms = _check_metric(M, "M", d)
     values, vectors = np.linalg.eigh(C)
-    rounding = 8 * len(C) * np.finfo(float).eps * values[-1]
-    kept = values > rounding
-    return (vectors[:, kept] * np.sqrt(values[kept])).T * norms
+    kept = values > _ROUNDING_VALUE * len(C) * values[-1]
+    L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
 
-
-def _components(C: _Array, norms: _Array, X: _Array | None = None) -> _Array:
-    """Return L for the metric that `_check_metric` gave, ordered as `components` says."""
-    L = _factor(C, norms)
     spread = L.T if X is None else _less_its_mean(X) @ L.T
     _, axes = np.linalg.eigh(spread.T @ spread)
     L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
-    largest = np.abs(L / norms).argmax(axis=1)  # each row's largest entry is to be positive
-    return L * np.sign(L[np.arange(len(L)), largest])[:, None]
+    return L * _leading_signs(L / norms)[:, None]
 
 
 def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
@@ -2386,10 +2315,16 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
-_MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_FEW_CLASSES = 10  # more than this, if some are fractions, look like measurements
+_FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
-_NO_NUMBERS = (str, bytes, np.complexfloating, np.datetime64, np.timedelta64)  # which float() takes
+_NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
+_NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
+_FINITE = f"finite, and below {_MOST_VALUE:g}"
+_SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
+_WIDE = "for more, use ldmlt.fit_compressed"
+_APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -2403,20 +2338,16 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        remedy = f"pass {name}.toarray(), or for wide rows TruncatedSVD(256).fit_transform({name})"
-        raise TypeError(f"{name} is sparse, and must be dense here: {remedy}")
+        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
-        wanted = f"a {ndim}-D array of real numbers, with no text (np.stack joins vectors)"
-        raise TypeError(f"{name} must be {wanted}: {error}") from None
-    advice = ", as X.reshape(len(X), -1) is" if name == "X" else ""
-    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D{advice}", array.shape)
+        raise TypeError(f"{name} must be {ndim}-D, and hold {_NUMBERS}: {error}") from None
+    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
         column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
-        seen = f"{name}{place} is {array[tuple(place)]}{column}"
-        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
+        raise ValueError(f"{name}{place} is {array[tuple(place)]}{column}, but must be {_FINITE}")
     return array
 
 
@@ -2427,33 +2358,30 @@ def _as_numbers(value: Any) -> _Array:
     if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
         return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
     array = np.asarray(value)
-    types = {array.dtype.type}
-    if array.dtype.kind in "OSTU":
+    if array.dtype.kind not in "biuf":
         types = set(map(type, array.flat))
-        array = array.astype(float)  # its error quotes a cell that is no number
-    for cell_type in types:
-        if issubclass(cell_type, _NO_NUMBERS) or array.dtype.kind not in "biuf":
-            raise TypeError(f"got {cell_type.__name__}")
+        array = array.real.astype(float)  # its error quotes a cell that is no number
+        if any(issubclass(cell_type, _NO_NUMBERS) for cell_type in types):
+            raise TypeError(f"got {types}")
     return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
+def _check_rows(X: Any, name: str = "X") -> _Array:
     """Return a dense table of samples."""
     data = _check_array(X, name, 2)
-    _require(len(data) >= least and data.shape[1], name, "a table that is not empty", data.shape)
+    _require(data.size, name, "a table that is not empty", data.shape)
     return data
 
 
-def _check_table(X: Any, least: int = 1) -> _Array:
+def _check_table(X: Any, name: str = "X") -> _Array:
     """Return rows that are narrow enough for a dense fit."""
-    data = _check_rows(X, "X", least)
+    data = _check_rows(X, name)
     _check_width(data.shape[1])
     return data
 
 
 def _check_width(d: int) -> None:
-    allowed = f"within the limit of {_MOST_COLUMNS:,} columns; beyond it, use ldmlt.fit_compressed"
-    _require(d <= _MOST_COLUMNS, "a dense metric", allowed, d)
+    _require(d <= _MOST_COLUMNS, "a dense M", f"{_MOST_COLUMNS:,} columns at most ({_WIDE})", d)
 
 
 def _names(table: Any) -> list[str]:
@@ -2466,121 +2394,87 @@ def _check_names(**tables: Any) -> None:
     for one, other in combinations(tables, 2):
         first = _names(tables[one])
         second = _names(tables[other])
-        default_numbers = list(map(str, range(len(first))))
-        if default_numbers in (first, second) and set(first) != set(second):
-            continue  # those are no names, unless the other table has them in another order
-        for expected, name in zip(first, second, strict=False):
-            if name != expected:
-                seen = f"a column is {name!r} in {other}, but {expected!r} in {one}"
-                raise ValueError(f"{seen}: give both the same columns in the same order")
+        numbers = list(map(str, range(len(first))))  # no names, unless the other has them reordered
+        if numbers not in (first, second) or set(first) == set(second):
+            for expected, name in zip(first, second, strict=False):
+                _require(name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name)
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
-    """Return n labels, none of them missing."""
-    labels = np.asarray(y)
-    if labels.dtype.kind in "SU":
-        labels = np.asarray(y, object)  # or a NaN among strings would become "nan"
+    """Return n labels as Python objects, none of them missing."""
+    labels = np.ma.filled(np.asanyarray(y, object), np.nan)
     holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
     allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
     _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
     labels = labels.ravel()
-    is_missing = np.zeros(n, bool)
-    if labels.dtype.kind in "OT":
-        is_missing = np.fromiter(map(_is_missing, labels), bool, n)
-    elif labels.dtype.kind in "fcmM":
-        is_missing = ~np.isfinite(labels)
-    if np.ma.isMaskedArray(y):
-        is_missing |= y.mask.ravel()
-    if is_missing.any():
-        row = is_missing.argmax()
+    if any(map(_is_missing, set(labels))):
+        row = list(map(_is_missing, labels)).index(True)
         raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]}")
     return labels
 
 
 def _is_missing(item: Any) -> bool:
     try:
-        return item is None or bool(item != item)
+        return item in (None, np.inf, -np.inf) or bool(item != item)
     except TypeError:  # pandas.NA has no truth value
         return True
 
 
-def _encode(y: _Array) -> tuple[_Array, list[Any]]:
-    """Number classes in order of appearance, so that their names cannot matter; return both."""
-    if y.dtype == object:
-        codes: dict[Any, int] = {}
-        return np.array([codes.setdefault(name, len(codes)) for name in y]), list(codes)
-    names, first_rows, name_of_row = np.unique(y, return_index=True, return_inverse=True)
-    by_appearance = np.argsort(first_rows)
-    return np.argsort(by_appearance)[name_of_row], names[by_appearance].tolist()
+def _encode(y: _Array) -> _Array:
+    """Number classes in order of appearance, so that their names cannot matter."""
+    codes = {name: code for code, name in enumerate(dict.fromkeys(y))}
+    return np.fromiter(map(codes.get, y), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:
-    """Return class numbers for labels that a metric can be learned from."""
-    classes, names = _encode(_check_labels(y, n))
-    if len(names) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {names[0]!r}")
-    has_fractions = any(isinstance(name, float) and name % 1 for name in names)
+    """Return class numbers for labels that a metric can be learned from; warn of odd ones."""
+    labels = _check_labels(y, n)
+    classes = _encode(labels)
+    _require(classes.any(), "y", "at least 2 classes, not one class", labels[0])
+    names = list(dict.fromkeys(labels))[:_ENOUGH_ROWS]  # more would only cost time
+    spellings = list(map(_spelling, names))
+    is_fractional = len(names) > _FEW_CLASSES and any(map(_FRACTION.fullmatch, spellings))
     lone_rows = np.sum(np.bincount(classes) == 1)
-    if lone_rows == n or (has_fractions and lone_rows > max(n / 2, 2 * _MOST_FRACTIONAL_CLASSES)):
-        seen = f"most rows are each their own class ({names[:3]}, ...)"
-        raise ValueError(f"y must hold classes, but {seen}; {_REGRESSION}")
-    doubt = _doubt_about(names)
-    if doubt:
-        _warn(f"y holds {doubt}")
+    if lone_rows == n or (is_fractional and lone_rows > max(n / 2, 2 * _FEW_CLASSES)):
+        raise ValueError(f"most rows of y are each their own class: {names[:3]}; {_REGRESSION}")
+
+    first_names = dict.fromkeys(["", "nan"], "no label")  # by spelling
+    for name, spelling in zip(names, spellings, strict=True):
+        first = first_names.setdefault(spelling, name)
+        if first is not name:
+            _warn(f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, {_APART}")
+            break
+    if is_fractional:
+        _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
     return classes
 
 
-def _doubt_about(names: list[Any]) -> str | None:
-    """Say what may be a mistake among the names of classes."""
-    by_spelling: dict[Any, Any] = {}
-    for name in names:
-        spelling = _spelling(name)
-        if spelling in ("", "nan"):
-            return f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        if spelling in by_spelling:
-            both = [f"{one!r} ({type(one).__name__})" for one in (by_spelling[spelling], name)]
-            return f"both {both[0]} and {both[1]}, which count as two classes; spell a class alike"
-        by_spelling[spelling] = name
-    numbers = [spelling for spelling in by_spelling if isinstance(spelling, Decimal)]
-    if len(names) > _MOST_FRACTIONAL_CLASSES and any(x != x.to_integral() for x in numbers):
-        return f"{len(names)} numbers, some fractional, which count as classes; {_REGRESSION}"
-    return None
-
-
-def _spelling(name: Any) -> Any:
-    """Return what a label says, whatever its type, case and spacing."""
-    if type(name) is int:
-        return name
+def _spelling(name: Any) -> str:
+    """Return what a label says, whatever its type, case and spacing. 07 and 7.0 say 7."""
     text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    try:
-        return Decimal(text) if Decimal(text).is_finite() else text
-    except ArithmeticError:
-        return text
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return re.sub(r"^0+(?=\d)|(?<=\d)\.0+$", "", " ".join(words))
 
 
 def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     """Return group numbers, given some rows and a class of each. With none, a row is its own."""
     if groups is None:
         return np.arange(n)
-    codes, names = _encode(_check_labels(groups, n, "groups"))
+    codes = _encode(_check_labels(groups, n, "groups"))
     some_group = np.empty(classes.max() + 1, int)  # of each class
     some_group[classes] = codes[rows]
     if np.all(some_group[classes] == codes[rows]):
-        seen = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
-        raise ValueError(f"{seen}, but a row's similar neighbours must come from other groups")
+        raise ValueError("no class lies in two groups, but similar rows must come from other groups")
     return codes
 
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
-    if isinstance(value, list | tuple) and not value:
-        return np.empty((0, count), np.int64)
-    rows = _check_array(value, f"{name} (row indices)", 2)
+    rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
     allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
     _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
-    bad = rows[(rows < 0) | (rows >= n) | (rows % 1 != 0)]
-    _require(not len(bad), name, allowed, bad[:3].tolist())
+    bad = rows[~np.isin(rows, np.arange(n))]
+    _require(not len(bad), name, allowed, bad[:3])
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -2595,22 +2489,21 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
     norms = np.sqrt(np.abs(matrix.diagonal()))
     norms[norms == 0] = 1.0
     C = matrix / norms / norms[:, None]
-    if np.abs(C - C.T).max() <= _SLACK and _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
-        return _symmetric(C), norms
+    if np.abs(C - C.T).max() <= _SLACK and np.linalg.eigvalsh(C)[0] > -_SLACK * np.sqrt(d):
+        return (C + C.T) / 2, norms
 
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
     sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
     is_real = sizes > _ROUNDING_ROW * sizes.max()
-    if not sizes[~is_real].any():
-        raise ValueError(f"{name} must be symmetric and positive semidefinite; got {matrix}")
+    _require(sizes[~is_real].any(), name, "symmetric and positive semidefinite", matrix)
     return _check_metric(matrix * np.outer(is_real, is_real), name, d)
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
-    """Return a copy of (d, l) orthonormal columns."""
-    U = _floats(_check_rows(basis, name)).copy()
+    """Return (d, l) orthonormal columns."""
+    U = _floats(_check_rows(basis, name))
     _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
-    error = float(np.abs(U.T @ U - np.eye(U.shape[1])).max())
+    error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
 
@@ -2624,7 +2517,7 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
 def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
     _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
-    return value
+    return value and float(value)
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
@@ -2704,9 +2597,8 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
     """Read y as classes or, if it has several columns, as label sets."""
     shape = getattr(y, "shape", None) or np.asarray(y, object).shape
     are_sets = len(shape) == 2 and shape[1] > 1
-    if are_sets or groups is not None:
-        allowed = "'nearest' or 'ranking' for label sets or groups"
-        _require(strategy in _BLOCK_STRATEGIES, "strategy", allowed, strategy)
+    if strategy not in _BLOCK_STRATEGIES and (are_sets or groups is not None):
+        raise ValueError(f"strategy={strategy!r} takes no groups or label sets: use 'nearest'")
     if not are_sets:
         classes = _check_classes(_dense(y), n)
         return _Labels(classes, _cut_classes, _check_groups(groups, n, np.arange(n), classes))
@@ -2734,19 +2626,19 @@ def _check_between(M: Any, name: str, d: int) -> _Array:
     return matrix
 
 
-def _check_wide_rows(X: Any, name: str = "X", least: int = 1) -> Any:
+def _check_wide_rows(X: Any, name: str = "X") -> Any:
     """Return a dense table of samples, or a sparse one as a float CSR array of our own."""
     is_sparse_dataframe = hasattr(getattr(X, "sparse", None), "to_coo")
     if is_sparse_dataframe and all(dtype.fill_value == 0 for dtype in X.dtypes):
         X = X.sparse.to_coo()
     if not sparse.issparse(X):
-        return _check_rows(X, name, least)
-    _require(X.ndim == 2 and X.shape[0] >= least and X.shape[1], name, "2-D and not empty", X.shape)
+        return _check_rows(X, name)
+    _require(X.ndim == 2 and all(X.shape), name, "2-D and not empty", X.shape)
     _require(X.dtype.kind in "biuf", name, "real numbers", X.dtype)
     data = sparse.coo_array(X.astype(float))
     for entry in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
-        seen = f"{name}[{data.row[entry]}, {data.col[entry]}] is {data.data[entry]}"
-        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
+        place = f"{name}[{data.row[entry]}, {data.col[entry]}]"
+        raise ValueError(f"{place} is {data.data[entry]}, but must be {_FINITE}")
     return data.tocsr()
 
 
@@ -2761,22 +2653,18 @@ def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
 
 def _check_chunks(chunks: Any, check: Any, is_labelled: bool) -> Iterator[tuple[Any, _Array]]:
     """Yield a stream's chunks as checked (X, y), passing over empty ones."""
-    wanted = "(X, y) pairs" if is_labelled else "2-D arrays"
     first = None  # of the tables that have rows, and have names if any has
     for number, chunk in enumerate(chunks):
-        try:
-            is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2
-            _require(is_pair or not is_labelled, "chunks", f"an iterable of {wanted}", type(chunk))
-            table = chunk[0] if is_labelled else chunk
-            X = check(table, least=0)
-            y = _check_labels(chunk[1], X.shape[0]) if is_labelled else np.empty(0)
-            if first is not None and X.shape[1] != np.shape(first)[1]:
-                raise ValueError(f"X has {X.shape[1]} columns, unlike an earlier chunk")
-            _check_names(**{"an earlier chunk": first, "X": table})
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"chunk {number}: {error}") from None
-        if X.shape[0]:
-            first = first if _names(first) else table
-            yield X, y
-    if first is None:
-        raise ValueError("chunks is empty: it gave no rows (a generator can be read only once)")
+        is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2
+        _require(is_pair or not is_labelled, "chunks", "an iterable of (X, y) pairs", type(chunk))
+        table = chunk[0] if is_labelled else chunk
+        if np.shape(table)[:1] == (0,):
+            continue
+        X = check(table, f"chunk {number}: X")
+        y = _check_labels(chunk[1], X.shape[0], f"chunk {number}: y") if is_labelled else np.empty(0)
+        _check_names(**{"an earlier chunk": first, f"chunk {number}": table})
+        if first is not None and X.shape[1] != np.shape(first)[1]:
+            raise ValueError(f"chunk {number} has {X.shape[1]} columns, unlike an earlier chunk")
+        first = first if _names(first) else table
+        yield X, y
+    _require(first is not None, "chunks", "some rows (a generator can be read only once)", "empty")

@@ -59,6 +59,7 @@ Departures from the paper
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
 import unicodedata
@@ -66,7 +67,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from itertools import combinations, islice
 from numbers import Integral, Real
@@ -201,19 +201,18 @@ def fit(
         rows than columns, "nearest" learns in at most 384 leading directions, and outside them
         only weighs the columns. With an `init` it learns in all directions.
     """
-    if sparse.issparse(X):
-        raise TypeError("X is sparse: pass X.toarray(), or use ldmlt.fit_compressed, in ldmlt.py")
     data = _check_table(X)
     n = len(data)
     is_paper = _check_choice(strategy, "strategy", "nearest", "random") == "random"
-    _require(groups is None or not is_paper, "strategy", "'nearest' for groups", strategy)
+    if is_paper and groups is not None:
+        raise ValueError("strategy='random' takes no groups: use 'nearest'")
     classes = _check_classes(y, n)
     labels = _Labels(classes, _check_groups(groups, n, np.arange(n), classes))
     if is_paper and tol is None:
         tol = _PAPER_TOL
-    method = _check_method(solver, loss, regularizer, block_size)
+    method = solver, loss, regularizer, block_size
     options = _check_options(
-        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, is_paper, options)
     fit_by_strategy = _fit_random if is_paper else _fit_nearest
@@ -246,7 +245,7 @@ def fit_pairs(
     Parameters
     ----------
     pairs : (m, 2) array_like
-        Row indices of X. Repeats count once.
+        Row indices of X. Repeats count once. Beyond 131,072 pairs, a sample of that size is used.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (near, far), optional
@@ -275,15 +274,16 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, sign)
     if regularizer is None:
         regularizer = "frobenius" if solver == "online" else "logdet"
-    method = _check_method(solver, loss, regularizer, block_size)
+    method = solver, loss, regularizer, block_size
     options = _check_options(
-        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, False, options)
     judgements = np.column_stack([np.sort(given), sign, sign if b is None else b])
     _, once = np.unique(judgements, axis=0, return_index=True)
-    b = None if b is None else b[once]
-    return _warn_if_zero(_fit_given(data, given[once], sign[once], b, start, options))
+    kept = once[_draw(sign[once] > 0, _MOST_PAIRS, options.rng)]
+    b = None if b is None else b[kept]
+    return _warn_if_zero(_fit_given(data, given[kept], sign[kept], b, start, options))
 
 
 def components(
@@ -296,21 +296,19 @@ def components(
     X spreads along them does, which is free of the columns' units and what a plot wants.
     """
     data = None if X is None else _floats(_check_rows(X))
-    C, norms = _check_metric(M, "M", None if data is None else data.shape[1])
     _check_names(M=M, X=X)
-    L = _components(C, norms, data)
+    L = _components(M, None if data is None else data.shape[1], data)
     if n_components is None:
         return L
-    k = _check_count(n_components, "n_components", len(C))
+    k = _check_count(n_components, "n_components", L.shape[1])
     return np.pad(L, ((0, k), (0, 0)))[:k]
 
 
 def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     """Map rows to where Euclidean distance is the distance under M: ``X @ components(M).T``."""
     data = _floats(_check_rows(X))
-    C, norms = _check_metric(M, "M", data.shape[1])
     _check_names(M=M, X=X)
-    return data @ _components(C, norms).T
+    return data @ _components(M, data.shape[1]).T
 
 
 # ---- The literal ones: each checks its input, and adds nothing to the equations
@@ -322,8 +320,8 @@ def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
     The result is ``(I + tau/2 A)^-1 (I - tau/2 A) U`` with ``A = G U' - U G'``. U and G
     are (d, p). The cost is O(d p^2).
     """
-    point = _check_basis(U, "U", len(_check_rows(U, "U")))
     gradient = _floats(_check_rows(G, "G"))
+    point = _check_basis(U, "U", len(gradient))
     _require(gradient.shape == point.shape, "G", f"of U's shape, {point.shape}", gradient.shape)
     return _cayley(point, gradient, _check_number(tau, "tau"))
 
@@ -391,16 +389,16 @@ def solve(
     m, d = differences.shape
     sign = _check_signs(similar, "similar", m)
     pairs = _Pairs(differences, sign, _check_targets(targets, sign))
-    method = _check_method(solver, loss, regularizer, block_size)
     if tol is None:
-        tol = _ONLINE_TOL if method.is_online else _BATCH_TOL
+        tol = _ONLINE_TOL if solver == "online" else _BATCH_TOL
+    method = solver, loss, regularizer, block_size
     options = _check_options(
-        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     p = min(options.rank or d, d)
     _check_width(p)
 
-    problem = _Problem(pairs, _check_number(gamma, "gamma"), method)
+    problem = _Problem(pairs, _check_number(gamma, "gamma"), options)
     U, w = _first_guess(problem, p, options.rng)
     return _largest_first(*_run(_rounds(problem, U, w, options), _largest_first, options))
 
@@ -597,10 +595,7 @@ def _pair_gradient(w: _Array, Uz: _Array, sign: float, lam: float) -> _Array:
 
     Its gradient is ``G = z g'``, with ``g = 2 lambda sign Diag(w) U'z``. Return g.
     """
-    g = np.empty(len(w))
-    for j in range(len(w)):
-        g[j] = 2 * lam * sign * max(w[j], 0.0) * Uz[j]
-    return g
+    return 2 * lam * sign * np.maximum(w, 0.0) * Uz
 
 
 @_jit
@@ -633,12 +628,9 @@ def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
 
     # A C needs only z'C and v'C. Multiplying C's equation by z' and by v' gives a 2 x 2 system.
     h = tau / 2
-    zC = np.empty(p)
-    vC = np.empty(p)
     determinant = 1 + h * h * (zz * vv - zv * zv)
-    for j in range(p):
-        zC[j] = ((1 + h * zv) * zH[j] - h * zz * vH[j]) / determinant
-        vC[j] = ((1 - h * zv) * vH[j] + h * vv * zH[j]) / determinant
+    zC = ((1 + h * zv) * zH - h * zz * vH) / determinant
+    vC = ((1 - h * zv) * vH + h * vv * zH) / determinant
     for i in K:
         for j in range(p):
             U[i, j] -= tau * (z[i] * vC[j] - v[i] * zC[j])  # H - tau A C
@@ -716,8 +708,17 @@ def _centred(X: _Array) -> _Array:
     return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
 
 
+def _less_its_mean(X: _Array) -> _Array:
+    return X - X.mean(axis=0)
+
+
+def _leading_signs(A: _Array) -> _Array:
+    """Return the sign of each row's largest entry. Made positive, it is the same on every run."""
+    return np.sign(A[np.arange(len(A)), np.abs(A).argmax(axis=1)])
+
+
 def _squared_norms(X: _Array) -> _Array:
-    return np.einsum("ij,ij->i", X, X)
+    return np.einsum("...j,...j", X, X)
 
 
 def _pairwise(A: _Array, B: _Array) -> _Array:
@@ -737,6 +738,8 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
+
+
 # ======== 3. Beyond the paper ==============================================================
 
 # ---- The default fit: strategy="nearest"
@@ -749,7 +752,6 @@ _PICKS = 6  # times that pairs are picked; five lose on embeddings
 _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
-_EVENNESS = 0.7  # how far an anchor's unit follows its radius; see `_nearest_pairs`
 _LEAST_PICKING_RANK = 32  # neighbours in fewer directions mislead
 
 
@@ -767,7 +769,7 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
     rng = options.rng
     pool = _draw(labels.classes, _POOL_ROWS, rng)
     labels = _Labels(labels.classes[pool], labels.groups[pool])
-    tamed = _tame(X[pool], start.scale)
+    tamed = _tame(_rescaled(X[pool], start.scale))
     if start.weighs_columns:
         weights = _column_weights(tamed, labels, options) ** options.strength
         tamed *= weights
@@ -777,10 +779,7 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
     p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
 
     def result(U: _Array, w: _Array) -> _Array:
-        U, w = _cut(U, w, E, p)
-        if start.U is not None:
-            w = w * _inside_gain(tamed, E, U * w @ U.T) ** options.strength
-        return _in_callers_units(start, options, U, w)
+        return _in_callers_units(start, options, *_cut(U, w, E, p))
 
     gamma = options.gamma or _NEAREST_GAMMA / X.shape[1] ** 1.5
     rounds = _picking_rounds(E, labels, gamma * X.shape[1], p, options)
@@ -815,9 +814,8 @@ def _nearest_pairs(E: _Array, root: _Array, labels: _Labels, options: _Options) 
     (sample,) = labels.samples(_SAMPLE_ROWS, options.rng)
     E = E[sample.rows]
     anchors = _draw(sample.classes, _ANCHORS, options.rng)
-    block = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
-    _, anchors, near = block
-    P, Q = _lengths(*block)
+    mapped, anchors, near = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
+    P, Q = _squared_norms(mapped[anchors] - mapped[near[:, [0, 1, -1]]]).astype(float)
     radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
@@ -826,9 +824,8 @@ def _nearest_pairs(E: _Array, root: _Array, labels: _Labels, options: _Options) 
         return _Pairs(0 * E[:1], np.ones(1), np.ones(1))
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
-    # loss. Adding the median keeps anchors in crowded places from ruling it instead.
-    unit = _EVENNESS * radius + np.median(radius[is_trusted])
-    unit *= np.mean(radius / unit, where=is_trusted)  # the radii now average 1 in their units
+    # loss. The median keeps anchors in crowded places from ruling it instead.
+    unit = (radius + np.median(radius[is_trusted])) / 2
 
     kind, nth, a = np.nonzero((near[:, :_PAIRS] != anchors) & is_trusted)  # one entry a pair
     Z = _weighted(E[anchors[a]] - E[near[kind, nth, a]], unit[a] ** -0.5)
@@ -847,8 +844,6 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
 
 
 # ---- Problems (3) and (7), with any regulariser
-
-_Z_PIECE = 2**19  # entries of Z that are worked on at a time; they stay in the cache
 
 
 def _frobenius(w: _Array) -> tuple[float, _Array]:
@@ -876,7 +871,7 @@ class _Problem(NamedTuple):
 
     pairs: _Pairs  # Z may be float32, which halves the time and the memory
     gamma: float
-    method: _Method
+    options: _Options
     smoothing: float = _NEGLIGIBLE
 
     def squares(self, U: _Array) -> _Array:
@@ -886,31 +881,31 @@ class _Problem(NamedTuple):
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
-            value, gradient = self.method.regularizer(w.copy())
-        return value if np.isfinite(gradient).all() else np.inf, np.array(gradient, float)
+            value, gradient = self.options.regularizer(w.copy())
+        is_finite = np.isfinite(gradient).all() and np.isfinite(value)
+        is_usable = np.shape(gradient) == w.shape and (is_finite or np.any(w != 1))
+        _require(is_usable, "regularizer", "(value, gradient), finite at w = 1", (value, gradient))
+        return value if is_finite else np.inf, np.array(gradient, float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = self.pairs.violations(distances)
         losses = r * r  # equation (3)
-        if self.method.is_hinge:
+        if self.options.is_hinge:
             inner = np.minimum(r, self.smoothing)
             losses = r - inner + inner * inner / (2 * self.smoothing)  # equation (7)
         return float(self.regularize(w)[0] + self.gamma * losses.sum())
 
-    def violated(self, distances: _Array) -> Iterator[tuple[_Array, _Array, _Array]]:
-        """Yield the violated pairs in pieces, with the loss's slope and curvature in z'Mz."""
-        Z, sign, _ = self.pairs
+    def violated(self, distances: _Array) -> tuple[_Array, _Array, _Array]:
+        """Return the violated pairs, with the loss's slope and curvature in their z'Mz."""
         violations = self.pairs.violations(distances)
-        all_violators = np.flatnonzero(violations > 0)
-        for piece in _pieces(len(all_violators), _Z_PIECE // Z.shape[1]):
-            violators = all_violators[piece]
-            r = violations[violators]
-            slope = 2 * r
-            curvature = np.full(len(r), 2.0)
-            if self.method.is_hinge:
-                slope = np.minimum(r / self.smoothing, 1)
-                curvature = (r < self.smoothing) / self.smoothing
-            yield violators, self.gamma * sign[violators] * slope, self.gamma * curvature
+        violators = np.flatnonzero(violations > 0)
+        r = violations[violators]
+        slope = 2 * r
+        curvature = np.full(len(r), 2.0)
+        if self.options.is_hinge:
+            slope = np.minimum(r / self.smoothing, 1)
+            curvature = (r < self.smoothing) / self.smoothing
+        return violators, self.gamma * self.pairs.sign[violators] * slope, self.gamma * curvature
 
 
 class _State(NamedTuple):
@@ -931,7 +926,6 @@ _SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
 _SMOOTHING_RANGE = (1e-9, 0.1)  # as a share of the objective within these
 _START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen,
 _START_CHOICES = 4  # and otherwise this many for each column of U
-_START_PASSES = 2  # of the subspace iteration that finds them; they need not be exact
 _ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver, as is usual
 _TRIES = 20  # of a line search, after which its step is a millionth
 _TAU_GROWTH = 1.5  # a search on U starts at this many times the last step, so that tau recovers,
@@ -949,7 +943,7 @@ def _batch(problem: _Problem, U: _Array, w: _Array, tol: float) -> _Rounds:
     true one, so the difference between the two bounds what further narrowing can gain.
     """
     smoothed = problem
-    if problem.method.is_hinge:
+    if problem.options.is_hinge:
         size = float(np.mean(problem.pairs.b + _product(problem.squares(U), w)))
         smoothed = problem._replace(smoothing=_FIRST_SMOOTHING * size + _NEGLIGIBLE)
     allowed_share = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE)
@@ -976,12 +970,7 @@ def _first_guess(problem: _Problem, p: int, rng: _Rng) -> tuple[_Array, _Array]:
     Z = problem.pairs.Z
     d = Z.shape[1]
     count = min(max(_START_CHOICES * p, _START_DIRECTIONS), d)
-    if count == d:
-        basis = np.eye(d)
-    else:
-        basis = rng.standard_normal((d, count))
-        for _ in range(_START_PASSES):
-            basis = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))[0]
+    basis = np.eye(d) if count == d else _leading_span(Z, count, rng)
     distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
     _, axes = np.linalg.eigh(_loss_gradient(problem, basis, distances))
     return basis @ axes[:, :p], np.ones(p)
@@ -989,11 +978,9 @@ def _first_guess(problem: _Problem, p: int, rng: _Rng) -> tuple[_Array, _Array]:
 
 def _loss_gradient(problem: _Problem, basis: _Array, distances: _Array) -> _Array:
     """Return S, the loss's gradient in M, ``sum(slope z z')``, in the coordinates of a basis."""
-    S = np.zeros((basis.shape[1], basis.shape[1]))
-    for violators, slope, _ in problem.violated(distances):
-        Y = _product(problem.pairs.Z[violators], basis)
-        S += Y.T @ _weighted(Y, slope)
-    return S
+    violators, slope, _ = problem.violated(distances)
+    Y = _product(problem.pairs.Z[violators], basis)
+    return _floats(Y.T @ _weighted(Y, slope))
 
 
 def _align(problem: _Problem, state: _State) -> _State:
@@ -1031,13 +1018,11 @@ def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Ar
     """Return the gradient in w, and the Newton step with those that would pass 0 held there."""
     w = state.w
     _, R_gradient = problem.regularize(w)
-    gradient = R_gradient.copy()
-    hessian = np.zeros((len(w), len(w)))
-    for violators, slope, curvature in problem.violated(state.distances):
-        own_squares = squares[violators]
-        gradient += _product(own_squares.T, slope)
-        curved = _weighted(own_squares, np.sqrt(curvature))
-        hessian += curved.T @ curved
+    violators, slope, curvature = problem.violated(state.distances)
+    squares = squares[violators]
+    gradient = R_gradient + _product(squares.T, slope)
+    curved = _weighted(squares, np.sqrt(curvature))
+    hessian = _floats(curved.T @ curved)
 
     nudge = _DIFFERENCE * (w + _DIFFERENCE)
     _, nudged_gradient = problem.regularize(w + nudge)
@@ -1108,23 +1093,12 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     U = state.U
     w = state.w
     d, p = U.shape
-    S = np.zeros((p, p))
-    stiffness = np.zeros((p, p))  # sum(curvature y_i^2 y_j^2)
-    ZY = np.zeros((d, p))  # sum(slope z y')
-    S_rest = 0.0
-    rest_stiffness = np.zeros(p)
-    for violators, slope, loss_curvature in problem.violated(state.distances):
-        Z = problem.pairs.Z[violators]
-        Y = _product(Z, U)
-        sloped = _weighted(Y, slope)
-        curved = _weighted(Y * Y, np.sqrt(loss_curvature))
-        S += Y.T @ sloped
-        stiffness += curved.T @ curved
-        if p < d:
-            rest = (_squared_norms(Z) - _squared_norms(Y)).clip(0) / (d - p)
-            ZY += Z.T @ sloped
-            S_rest += slope @ rest
-            rest_stiffness += _product(curved.T, np.sqrt(loss_curvature) * rest)
+    violators, slope, loss_curvature = problem.violated(state.distances)
+    Z = problem.pairs.Z[violators]
+    Y = _product(Z, U)
+    S = _floats(Y.T @ _weighted(Y, slope))
+    curved = _weighted(Y * Y, np.sqrt(loss_curvature))
+    stiffness = curved.T @ curved  # sum(curvature y_i^2 y_j^2)
 
     # Turning columns into each other.
     gap = w - w[:, None]
@@ -1135,8 +1109,10 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
 
     # Tilting them out of the span.
     if p < d:
-        tilt_gradient = 2 * w * (ZY - U @ S)
-        tilt_curvature = 4 * w**2 * rest_stiffness + 2 * w * np.abs(S_rest - S_jj)
+        rest = (_squared_norms(Z) - _squared_norms(Y)).clip(0) / (d - p)
+        rest_stiffness = _product(curved.T, np.sqrt(loss_curvature) * rest)
+        tilt_gradient = 2 * w * (Z.T @ _weighted(Y, slope) - U @ S)
+        tilt_curvature = 4 * w**2 * rest_stiffness + 2 * w * np.abs(slope @ rest - S_jj)
         tilt_curvature += 2 * np.linalg.norm(tilt_gradient, axis=0)
         gradient = np.vstack([gradient, tilt_gradient])
         curvature = np.vstack([curvature, np.broadcast_to(tilt_curvature, (d, p))])
@@ -1165,8 +1141,6 @@ _COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further 
 _COLUMN_LIMIT = 0.3  # up to this in a round
 _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
-_LEADING_PASSES = 2  # of the SVD that finds those directions; they need not be exact
-_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
 
 
 class _Start(NamedTuple):
@@ -1187,12 +1161,11 @@ class _Start(NamedTuple):
         return Z
 
 
-def _tame(X: Any, scale: _Array) -> Any:
-    """Centre and rescale rows to a typical length of 1, with wild values put at the centre.
+def _tame(Z: Any) -> Any:
+    """Bring rescaled rows, in place, to a typical length of 1, with wild values put at the centre.
 
     Float32 then holds them, and nothing later need guard against a huge cell.
     """
-    Z = _rescaled(X, scale)
     squares = (Z * Z).sum(axis=1)
     if squares.any():
         Z /= np.sqrt(np.median(squares[squares > 0]))
@@ -1212,8 +1185,9 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
     for _ in range(_COLUMN_ROUNDS):
         gains = []
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
-            block = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
-            shares = _squares_by_column(*block)
+            E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
+            own = E[anchors]
+            shares = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))  # (kind, anchor, column)
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
@@ -1222,18 +1196,6 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
             change = _COLUMN_RATE * _beyond(t, _CHANCE)
             weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
     return weights
-
-
-@_jit
-def _squares_by_column(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Sum each anchor's squared differences from its near rows: (kind, anchor, column)."""
-    sums = np.zeros((2, len(anchors), E.shape[1]), np.float32)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for j in near[kind, :, a]:
-                for column in range(E.shape[1]):
-                    sums[kind, a, column] += (E[i, column] - E[j, column]) ** 2
-    return sums
 
 
 def _standard_error(values: _Array) -> _Array:
@@ -1252,71 +1214,42 @@ def _direction_count(X: _Array, most: int) -> int | None:
     return most if d > min(n, most) else None
 
 
-def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
+def _parted(A: _Array, classes: _Array) -> _Array:
+    """Centre rows that are sorted by class, and move the classes apart."""
+    _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
+    A = _less_its_mean(A)
+    means = np.add.reduceat(A, firsts) / sizes[:, None]
+    return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
+
+
+# ---- Wide rows
+
+_LEADING_PASSES = 2  # of the subspace iteration; its directions need not be exact
+
+
+def _with_directions(start: _Start, Z: _Array, classes: _Array, rng: _Rng) -> _Start:
     """Give a start its U, if it needs one: the leading directions once classes are moved apart."""
     if start.rank is None:
         return start
     rows = _draw(classes, _ENOUGH_ROWS, rng)
-    _, firsts, sizes = np.unique(classes[rows], return_index=True, return_counts=True)
-
-    def parted(A: _Array) -> _Array:
-        A = _less_its_mean(A)
-        means = np.add.reduceat(A, firsts) / sizes[:, None]
-        return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
-
-    return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
+    parted = _parted(Z[rows], classes[rows])
+    return start._replace(U=_leading_span(parted, min(start.rank, len(rows)), rng))
 
 
-def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
-    """Return the factor by which F must grow, lest the distance outside U drown it."""
-    whole = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2)
-    outside = whole - Y.var(axis=0).sum()
-    inside = np.sum(np.cov(Y.T, bias=True, dtype=Y.dtype) * F)
-    return max(_INSIDE * outside / (inside + _NEGLIGIBLE), 1)
-
-
-# ---- The truncated SVD, the same in both modules
-
-_SPARE_DIRECTIONS = 10  # carried beside the wanted ones, so that a slow starter can join them
-_LEAST_SINGULAR_VALUE = {4: 1e-5, 8: 1e-9}  # as a share of the largest, by the bytes of a float
-
-
-def _truncated_svd(
-    X: Any, rank: int, centre: Callable[[_Array], _Array], passes: int, rng: _Rng
-) -> _Array:
-    """Find the principal directions of ``centre(X)`` by subspace iteration.
-
-    Only narrow products are centred, so a sparse X stays sparse.
-    """
-    size = min(rank + _SPARE_DIRECTIONS, *X.shape)
-    sketch = rng.standard_normal((size, X.shape[1])).astype(X.dtype)
-    for _ in range(passes):
-        narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
-        left, _ = np.linalg.qr(centre(narrow))
-        sketch = centre(left).T @ X
-    if not sketch.any():  # all rows are equal, so any direction will do
-        return np.eye(X.shape[1], 1)
-    return _singular_vectors(sketch, rank)
-
-
-def _singular_vectors(sketch: _Array, rank: int) -> _Array:
-    """Return at most `rank` right singular vectors as columns, without those that are rounding."""
-    U, values, _ = np.linalg.svd(sketch.T.astype(float), full_matrices=False)
-    is_real = values > _LEAST_SINGULAR_VALUE[sketch.itemsize] * values[0]
-    U = U[:, is_real][:, :rank]
-    largest = np.abs(U).argmax(axis=0)  # each column's largest entry is to be positive
-    return U * np.sign(U[largest, np.arange(U.shape[1])])
-
-
-def _less_its_mean(X: _Array) -> _Array:
-    return X - X.mean(axis=0)
+def _leading_span(Z: _Array, count: int, rng: _Rng) -> _Array:
+    """Return orthonormal columns that about span the leading directions of the rows of Z."""
+    basis = rng.standard_normal((Z.shape[1], count))
+    for _ in range(_LEADING_PASSES):
+        basis, _ = np.linalg.qr(_floats(Z.T @ _product(Z, basis)))
+    return basis
 
 
 # ---- Given pairs
 
+_MOST_PAIRS = 2**17  # that a fit learns from; more would only cost time and memory
 _GIVEN_GAMMA = 0.01  # times (pairs / columns)^2, since few pairs can all be met by chance,
 _MOST_GIVEN_GAMMA = 100.0  # but at most this, from where the regulariser hardly counts,
-_MINED_GAMMA = 0.5  # or this for mined pairs, whose optimum is worse than no learning
+_MINED_GAMMA = 2.0  # or this for mined pairs, whose optimum is worse than no learning
 _GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
 
 
@@ -1327,14 +1260,16 @@ def _fit_given(
     rng = options.rng
     d = X.shape[1]
     pool, pairs = _pool_of_given(pairs, len(X), rng)
-    tamed = _tame(X[pool], start.scale)
-    at_start = start.coordinates(tamed)
+    tamed = _tame(_rescaled(X[pool], start.scale))
     is_similar = sign > 0
     similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
     dissimilar = _any_pairs(len(pool), rng) if is_similar.all() else pairs[~is_similar]
-    is_mined = _share_nearer(at_start, similar, dissimilar, rng) < _MINED
-    if is_mined and b is None:
-        similar = pairs[is_similar] = _redrawn(similar, dissimilar, len(pool), rng)
+    is_mined = _share_nearer(start.coordinates(tamed), similar, dissimilar, rng) < _MINED
+    classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined and b is None else None
+    if classes is not None:
+        triplets = _random_triplets(classes, len(pairs), rng)
+        pairs = np.where(is_similar[:, None], triplets[:, :2], triplets[:, ::2])
+        similar = triplets[:, :2]
 
     # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
     squared_pairs = 4 * (np.sum(sign > 0) + 1) * (np.sum(sign < 0) + 1)
@@ -1346,40 +1281,36 @@ def _fit_given(
     if start.R is None:
         if b is not None and options.rank is None:  # the part outside U would spoil the targets
             M0 = start._replace(rank=None)
-        weights, M0, F = _closed_form(tamed, similar, dissimilar, M0, rng)
-        scale = start.scale / weights**options.strength
-        M0 = M0._replace(scale=scale, R=_power(F, options.strength / 2))
-    E = M0.coordinates(_rescaled(X[pool], M0.scale))
-    posed, size = _posed(E, pairs, sign, b, start.weighs_columns)
+        weights, M0, R = _closed_form(tamed, similar, dissimilar, M0, options.strength, rng)
+        M0 = M0._replace(scale=start.scale / weights, R=R)
+        tamed *= weights
+    E = M0.coordinates(tamed if b is None else _rescaled(X[pool], M0.scale))  # targets have units
+    posed, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
     problem = _per_pair(posed, gamma * d, options)
     p = _lowered_rank(posed.Z, options)
     result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
     U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
     if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, "a gamma", rng):
         return result(U, w)
-    identity = np.eye(at_start.shape[1])
-    most = options.rank or len(identity)
-    return _in_callers_units(start, options, *_cut(identity, identity.diagonal(), at_start, most))
+    start = start._replace(U=M0.U)
+    identity = np.eye(len(U))
+    return _in_callers_units(start, options, *_cut(identity, identity.diagonal(), start.coordinates(tamed), p))
 
 
 def _posed(
-    E: _Array, pairs: _Array, sign: _Array, b: _Array | None, is_standardized: bool
+    Z: _Array, sign: _Array, b: _Array | None, is_standardized: bool
 ) -> tuple[_Pairs, float]:
-    """Return the pairs' differences and targets, in units that free gamma of those of X.
+    """Rescale the differences Z, in place, and their targets, so that gamma is free of units.
 
     A standardized M0 is brought to the size of a caller's targets. The second result is the
     factor by which that makes the columns' scale grow.
     """
+    lengths = _squared_norms(Z)
     if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
         b = np.where(sign > 0, *_GIVEN_TARGETS)
-        Z = np.empty((len(pairs), E.shape[1]), np.float32)
-        for piece in _pieces(len(pairs), _Z_PIECE // E.shape[1]):
-            differences = _differences(E, pairs[piece])
-            lengths = _squared_norms(differences) * b.mean()
-            Z[piece] = _weighted(differences, np.where(lengths > 0, lengths, 1) ** -0.5)
+        Z /= np.sqrt(lengths * b.mean() + (lengths == 0))[:, None]
         return _Pairs(Z, sign, b / b.mean()), 1
-    Z = _differences(E, pairs)
-    length = _squared_norms(Z).mean() or 1.0
+    length = lengths.mean() or 1.0
     target = b.mean() or length
     unit = length if is_standardized else target
     Z /= np.sqrt(unit)
@@ -1395,7 +1326,8 @@ _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is t
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
 _FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
-_SHRINKAGES = np.geomspace(1e-4, 1, 13)  # of the similar pairs' scatter, to choose among
+_ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
+_LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
 
@@ -1411,34 +1343,26 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
 
 
 def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
-    """Return the chance that one of the first pairs is nearer than one of the second."""
+    """Return the chance that one of the first pairs is no farther than one of the second."""
     P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
     Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
-    return np.mean(_squared_norms(P) < _squared_norms(Q))
+    return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
 def _any_pairs(n: int, rng: _Rng) -> _Array:
     return rng.integers(n, size=(_ENOUGH_ROWS, 2))
 
 
-def _redrawn(similar: _Array, dissimilar: _Array, n: int, rng: _Rng) -> _Array:
-    """If the similar pairs join up into classes, give each first row any classmate as its second.
+def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
+    """Return the classes that the similar pairs join up into, unless dissimilar ones deny them.
 
-    Pairs that were mined for being hard teach the opposite of the metric that mined them. The
-    classes that they reveal have no such bias.
+    Judgements that were mined for being hard teach the opposite of the metric that mined them.
+    Those that are drawn anew from such classes have no such bias.
     """
     links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
     _, classes = connected_components(links)
     first, second = classes[dissimilar.T]
-    if np.mean(first == second) > _CONFLICTS:
-        return similar
-    order = np.argsort(classes, kind="stable")
-    anchors = similar[:, 0]
-    starts = np.searchsorted(classes[order], classes[anchors])
-    sizes = np.bincount(classes)[classes[anchors]]
-    places = np.argsort(order)[anchors] - starts  # of the anchors in their classes
-    others = (places + rng.integers(1, sizes.clip(2))) % sizes
-    return np.column_stack([anchors, order[starts + others]])
+    return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
 def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
@@ -1454,54 +1378,48 @@ def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
 
 
 def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, strength: float, rng: _Rng
 ) -> tuple[_Array, _Start, _Array]:
-    """Return the columns' weights, the start with its U, and a metric F on its coordinates.
+    """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
 
     Small steps cannot turn the axes on a few judgements, so the steps begin from these.
     """
-    similar = rng.permutation(_at_most(similar, _ENOUGH_ROWS, rng))
-    dissimilar = _at_most(dissimilar, _ENOUGH_ROWS, rng)
-    weights = np.ones(Z.shape[1], np.float32)
-    if start.weighs_columns:
-        weights = _pair_weights(_differences(Z, similar), _differences(Z, dissimilar))
-    Z = Z * weights
-    start = _with_directions(start, Z, np.zeros(len(Z), int), rng)
-    Y = start.coordinates(Z)
-
-    # A pair follows from the ones before it, in part, unless it brings a new row.
-    _, first_entries = np.unique(similar, return_index=True)
-    independent = np.unique(first_entries // 2)  # a pair is two entries
-    strangers = np.sqrt(2) * _less_its_mean(_at_most(Y, _ENOUGH_ROWS, rng))
-    F = _contrast(_differences(Y, similar), independent, _differences(Y, dissimilar), strangers)
-    return weights, start, _power(F, _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights)))
+    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    P = _differences(Z, similar)
+    Q = _differences(Z, _at_most(dissimilar, _ENOUGH_ROWS, rng))
+    weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
+    Z = _less_its_mean(_at_most(Z, _ENOUGH_ROWS, rng))
+    start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
+    P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
+    values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
+    return weights, start, axes * values ** (strength * power / 2)
 
 
 def _pair_weights(P: _Array, Q: _Array) -> _Array:
     """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    in_P = np.mean(P**2, axis=0, dtype=float)
-    in_Q = np.mean(Q**2, axis=0, dtype=float)
-    least = _LEAST_SPREAD * np.mean([in_P, in_Q]) + _NEGLIGIBLE
-    evidence = np.log((in_Q + least) / (in_P + least))
+    spreads = np.array([np.mean(P**2, axis=0), np.mean(Q**2, axis=0)], float)
+    in_P, in_Q = spreads + _LEAST_SPREAD * spreads.mean() + _NEGLIGIBLE
     standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
-    return np.exp(_beyond(evidence, _CHANCE * standard_error) / 2, dtype=np.float32)
+    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * standard_error)
+    return np.exp(evidence / 2, dtype=np.float32)
 
 
-def _contrast(P: _Array, independent: _Array, Q: _Array, strangers: _Array) -> _Array:
+def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array:
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
     With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. Sp is shrunk toward its mean
-    variance, as far as the `independent` rows of P ask.
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that
+    make up P can measure only the largest variances of Sp, so the last of those is added to all.
     """
     identity = np.eye(P.shape[1])
-    if len(independent) < 2 or not P.any():
+    if not P.any():
         return identity
     spread, span = _scatter(strangers)
     span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
-    P = P @ span
-    variances, axes = _scatter(P)
-    variances += _best_shrinkage(P[independent]) * (variances.mean() - variances)
+    variances, axes = _scatter(P @ span)
+    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
+    variances += last_measured + _LEAST_VARIANCE * variances.mean()
     whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
     spread, axes = _scatter(strangers @ whitening)
     directions = whitening @ axes
@@ -1519,24 +1437,6 @@ def _scatter(Z: _Array) -> tuple[_Array, _Array]:
     Z = _floats(Z)
     variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
     return variances.clip(0) + _NEGLIGIBLE, axes
-
-
-def _best_shrinkage(P: _Array) -> float:
-    """Return the shrinkage under which each row is likeliest, for a Gaussian fitted to the others.
-
-    Leaving a row out changes the scatter by rank one, so one factoring serves them all.
-    """
-    m = len(P)
-    variances, axes = _scatter(P)
-    squares = (P @ axes) ** 2
-    costs = []  # twice the negative logarithm of the likelihood
-    for share in _SHRINKAGES:
-        row_weight = (1 - share) / (m - 1)
-        shrunk = row_weight * m * variances + share * variances.mean()
-        lengths = squares @ (1 / shrunk)
-        left = 1 - row_weight * lengths  # of the determinant, once the row is left out
-        costs.append(np.log(shrunk).sum() + np.mean(np.log(left) + lengths / left))
-    return _SHRINKAGES[np.argmin(costs)]
 
 
 # ======== 4. Plumbing ======================================================================
@@ -1568,24 +1468,25 @@ def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) ->
 
 def _per_pair(pairs: _Pairs, total_gamma: float, options: _Options) -> _Problem:
     """Pose a problem whose pairs share `total_gamma`, so that their number does not matter."""
-    return _Problem(pairs, total_gamma / len(pairs.Z), options.method)
+    return _Problem(pairs, total_gamma / len(pairs.Z), options)
 
 
 def _rounds(problem: _Problem, U: _Array, w: _Array, options: _Options) -> _Rounds:
     """Start the caller's solver. Online, w starts anew."""
     tol = _NEAREST_TOL if options.tol is None else options.tol
-    if not problem.method.is_online:
+    if not options.is_online:
         return _batch(problem, U, w, tol)
     pairs = problem.pairs._replace(Z=_floats(problem.pairs.Z))
-    k = problem.method.block_size or len(U)
+    k = int(options.block_size or len(U))
     return _alternate(pairs, U, problem.gamma, k, tol, options.rng)
 
 
 def _run(rounds: _Rounds, result: Callable[..., Any], options: _Options) -> tuple[_Array, _Array]:
     """The one loop that reports and stops. `result` makes of U and w what the caller gets."""
     for iteration, (U, w, objective, has_settled) in enumerate(islice(rounds, options.max_iter), 1):
-        is_stopped = options.report and options.report(_Progress(iteration, result(U, w), objective))
-        if is_stopped or has_settled:
+        if options.report and options.report(_Progress(iteration, result(U, w), objective)):
+            return U, w
+        if has_settled:
             return U, w
     if options.tol is not None:
         message = f"the objective has not settled in {iteration} rounds: raise max_iter or tol"
@@ -1632,8 +1533,7 @@ def _lowered_rank(Z: _Array, options: _Options) -> int:
     if options.rank is None:
         return d
     sketch = _product(Z, options.rng.standard_normal((d, min(options.rank, d))))
-    values = np.linalg.svd(sketch, compute_uv=False)
-    return max(int(np.sum(values > _rounding(Z) * values[0])), 1)
+    return max(np.linalg.matrix_rank(sketch, _rounding(Z) * np.linalg.norm(sketch)), 1)
 
 
 def _largest_first(U: _Array, w: _Array) -> tuple[_Array, _Array]:
@@ -1653,20 +1553,18 @@ _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may 
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
-_UNSEEN = _CONSTANT_SCALE**-0.5  # of the heaviest column; a lighter one was constant for `init`
+_UNSEEN = _CONSTANT_SCALE**-0.5  # of an ordinary weight; a lighter one was constant for `init`
 
 
-def _starting_scale(X: _Array, rng: _Rng, extremes: _Array | None = None) -> _Array:
+def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     """Return how much two rows typically differ in each column, if they differ.
 
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones. If X is only a
-    part of the rows, `extremes` holds each column's least and greatest value in all.
+    scale, however rare its ones, where z-scores would inflate the rare ones.
     """
     scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    others = X if extremes is None else extremes
-    scale[is_flat] = _by_column(_extreme_difference, others[:, is_flat])
+    scale[is_flat] = _by_column(np.ptp, X[:, is_flat])
     return scale
 
 
@@ -1692,11 +1590,6 @@ def _typical_difference(deviations: _Array, axis: int) -> _Array:
     return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
 
 
-def _extreme_difference(deviations: _Array, axis: int) -> _Array:
-    """Return what `_typical_difference` gives for a column that holds only its two extremes."""
-    return np.ptp(deviations, axis) / np.sqrt(2)
-
-
 def _are_codes(deviations: _Array) -> _Array:
     """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
     sizes = np.abs(deviations)
@@ -1718,10 +1611,8 @@ def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
     unitless = norms * scale * (C.diagonal() > 0)
-    varying = unitless[scale < _CONSTANT_SCALE]
-    least = _UNSEEN * varying.max(initial=0)
-    ordinary = np.median(varying[varying > least]) if least else 1.0
-    is_unseen = unitless <= least
+    ordinary = np.mean(unitless * (scale < _CONSTANT_SCALE)) or 1.0
+    is_unseen = unitless < _UNSEEN * ordinary
 
     C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
     scale = np.where(is_unseen, scale / ordinary, 1 / norms)
@@ -1735,6 +1626,7 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
+_ROUNDING = 1e-6  # of a distance in float32, for each column, as a share of the row's norm
 _NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
@@ -1796,14 +1688,12 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
         D = _pairwise(E, E[own])
-        noise = _noise(E[own])
-        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR, 0, len(E))
+        noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
+        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
         floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
-        first, last = sample.classes[own[[0, -1]]]
-        low, high = np.searchsorted(sample.classes, [first, last + 1])
-        similar, _ = _nearest(D, floor, tags, own, _SIMILAR, low, high)
+        similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
     near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
@@ -1812,12 +1702,12 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int, low: int, high: int
+    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int
 ) -> tuple[_Array, _Array]:
     """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
 
-    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows from `low`
-    to `high` are tried, and of them only those beyond an anchor's `floor`.
+    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows beyond an
+    anchor's `floor` are tried.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
@@ -1827,8 +1717,7 @@ def _nearest(
     keys = slots[:, : len(anchors)]
     keys[:] = _INFINITE | anchors
     own_tags = tags.take(anchors, axis=1)
-    bits = D.view(np.int32)
-    _keep_least(bits, floor.view(np.int32), tags, own_tags, kind, low, high, ~place_bits, slots)
+    _keep_least(D.view(np.int32), floor.view(np.int32), tags, own_tags, kind, ~place_bits, slots)
     return keys & place_bits, (keys & ~place_bits).view(np.float32)
 
 
@@ -1839,8 +1728,6 @@ def _keep_least(
     tags: _Array,
     own_tags: _Array,
     kind: int,
-    low: int,
-    high: int,
     distance_bits: int,
     slots: _Array,
 ) -> None:
@@ -1849,7 +1736,7 @@ def _keep_least(
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
     slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    for place in range(low, high):
+    for place in range(len(D)):
         label = tags[0, place]
         group = tags[1, place]
         distances = D[place]
@@ -1863,34 +1750,9 @@ def _keep_least(
                 key = max(kept, key)
 
 
-@_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for nth, j in enumerate(near[kind, :, a]):
-                total = np.float32(0)
-                for column in range(E.shape[1]):
-                    total += (E[i, column] - E[j, column]) ** 2
-                D[kind, nth, a] = total
-    return D
-
-
-_LEAST_ERROR = {4: 8, 8: 64}  # of a distance, in units of the last digit, by the bytes of a float
-
-
-def _noise(E: Any) -> _Array:
-    """Bound the error of `_pairwise` between each row and those near it.
-
-    It grows with the number of columns, since the errors of equal entries do not cancel.
-    """
-    precision = np.finfo(E.dtype)
-    share = (_LEAST_ERROR[E.dtype.itemsize] + E.shape[1]) * float(precision.eps)
-    return share * (E * E).sum(axis=1) + precision.tiny / precision.eps
-
-
 # ---- Factors and reports, the same in both modules
+
+_ROUNDING_VALUE = 2e-15  # for each column; a smaller share of the largest eigenvalue counts as 0
 
 
 def _floats(X: Any) -> _Array:
@@ -1903,28 +1765,17 @@ def _product(A: Any, B: _Array) -> _Array:
     return A @ B.astype(A.dtype, copy=False)
 
 
-def _power(F: _Array, exponent: float) -> _Array:
-    """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
-    values, vectors = np.linalg.eigh(F)
-    return _symmetric((vectors * values.clip(0) ** exponent) @ vectors.T)
-
-
-def _factor(C: _Array, norms: _Array) -> _Array:
-    """Return some L, (rank, d), with ``L.T @ L`` the metric that `_check_metric` gave."""
+def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
+    """Check a metric for d columns, and return its L, ordered as `components` says."""
+    C, norms = _check_metric(M, "M", d)
     values, vectors = np.linalg.eigh(C)
-    rounding = 8 * len(C) * np.finfo(float).eps * values[-1]
-    kept = values > rounding
-    return (vectors[:, kept] * np.sqrt(values[kept])).T * norms
+    kept = values > _ROUNDING_VALUE * len(C) * values[-1]
+    L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
 
-
-def _components(C: _Array, norms: _Array, X: _Array | None = None) -> _Array:
-    """Return L for the metric that `_check_metric` gave, ordered as `components` says."""
-    L = _factor(C, norms)
     spread = L.T if X is None else _less_its_mean(X) @ L.T
     _, axes = np.linalg.eigh(spread.T @ spread)
     L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
-    largest = np.abs(L / norms).argmax(axis=1)  # each row's largest entry is to be positive
-    return L * np.sign(L[np.arange(len(L)), largest])[:, None]
+    return L * _leading_signs(L / norms)[:, None]
 
 
 def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
@@ -1958,25 +1809,20 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def _symmetric(A: _Array) -> _Array:
-    return (A + A.T) / 2
-
-
-def _is_definite(A: _Array) -> bool:
-    try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
-    except np.linalg.LinAlgError:
-        return False
-
-
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
 _MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
-_MOST_FRACTIONAL_CLASSES = 10  # more than this look like measurements
+_FEW_CLASSES = 10  # more than this, if some are fractions, look like measurements
+_FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
-_NO_NUMBERS = (str, bytes, np.complexfloating, np.datetime64, np.timedelta64)  # which float() takes
+_NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
+_NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
+_FINITE = f"finite, and below {_MOST_VALUE:g}"
+_SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
+_WIDE = "for more, use ldmlt.fit_compressed"
+_APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -1990,20 +1836,16 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        remedy = f"pass {name}.toarray(), or for wide rows TruncatedSVD(256).fit_transform({name})"
-        raise TypeError(f"{name} is sparse, and must be dense here: {remedy}")
+        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
-        wanted = f"a {ndim}-D array of real numbers, with no text (np.stack joins vectors)"
-        raise TypeError(f"{name} must be {wanted}: {error}") from None
-    advice = ", as X.reshape(len(X), -1) is" if name == "X" else ""
-    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D{advice}", array.shape)
+        raise TypeError(f"{name} must be {ndim}-D, and hold {_NUMBERS}: {error}") from None
+    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
         column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
-        seen = f"{name}{place} is {array[tuple(place)]}{column}"
-        raise ValueError(f"{seen}, but must be finite, and below {_MOST_VALUE:g}")
+        raise ValueError(f"{name}{place} is {array[tuple(place)]}{column}, but must be {_FINITE}")
     return array
 
 
@@ -2014,33 +1856,30 @@ def _as_numbers(value: Any) -> _Array:
     if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
         return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
     array = np.asarray(value)
-    types = {array.dtype.type}
-    if array.dtype.kind in "OSTU":
+    if array.dtype.kind not in "biuf":
         types = set(map(type, array.flat))
-        array = array.astype(float)  # its error quotes a cell that is no number
-    for cell_type in types:
-        if issubclass(cell_type, _NO_NUMBERS) or array.dtype.kind not in "biuf":
-            raise TypeError(f"got {cell_type.__name__}")
+        array = array.real.astype(float)  # its error quotes a cell that is no number
+        if any(issubclass(cell_type, _NO_NUMBERS) for cell_type in types):
+            raise TypeError(f"got {types}")
     return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
 
 
-def _check_rows(X: Any, name: str = "X", least: int = 1) -> _Array:
+def _check_rows(X: Any, name: str = "X") -> _Array:
     """Return a dense table of samples."""
     data = _check_array(X, name, 2)
-    _require(len(data) >= least and data.shape[1], name, "a table that is not empty", data.shape)
+    _require(data.size, name, "a table that is not empty", data.shape)
     return data
 
 
-def _check_table(X: Any, least: int = 1) -> _Array:
+def _check_table(X: Any, name: str = "X") -> _Array:
     """Return rows that are narrow enough for a dense fit."""
-    data = _check_rows(X, "X", least)
+    data = _check_rows(X, name)
     _check_width(data.shape[1])
     return data
 
 
 def _check_width(d: int) -> None:
-    allowed = f"within the limit of {_MOST_COLUMNS:,} columns; beyond it, use ldmlt.fit_compressed"
-    _require(d <= _MOST_COLUMNS, "a dense metric", allowed, d)
+    _require(d <= _MOST_COLUMNS, "a dense M", f"{_MOST_COLUMNS:,} columns at most ({_WIDE})", d)
 
 
 def _names(table: Any) -> list[str]:
@@ -2053,121 +1892,87 @@ def _check_names(**tables: Any) -> None:
     for one, other in combinations(tables, 2):
         first = _names(tables[one])
         second = _names(tables[other])
-        default_numbers = list(map(str, range(len(first))))
-        if default_numbers in (first, second) and set(first) != set(second):
-            continue  # those are no names, unless the other table has them in another order
-        for expected, name in zip(first, second, strict=False):
-            if name != expected:
-                seen = f"a column is {name!r} in {other}, but {expected!r} in {one}"
-                raise ValueError(f"{seen}: give both the same columns in the same order")
+        numbers = list(map(str, range(len(first))))  # no names, unless the other has them reordered
+        if numbers not in (first, second) or set(first) == set(second):
+            for expected, name in zip(first, second, strict=False):
+                _require(name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name)
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
-    """Return n labels, none of them missing."""
-    labels = np.asarray(y)
-    if labels.dtype.kind in "SU":
-        labels = np.asarray(y, object)  # or a NaN among strings would become "nan"
+    """Return n labels as Python objects, none of them missing."""
+    labels = np.ma.filled(np.asanyarray(y, object), np.nan)
     holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
     allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
     _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
     labels = labels.ravel()
-    is_missing = np.zeros(n, bool)
-    if labels.dtype.kind in "OT":
-        is_missing = np.fromiter(map(_is_missing, labels), bool, n)
-    elif labels.dtype.kind in "fcmM":
-        is_missing = ~np.isfinite(labels)
-    if np.ma.isMaskedArray(y):
-        is_missing |= y.mask.ravel()
-    if is_missing.any():
-        row = is_missing.argmax()
+    if any(map(_is_missing, set(labels))):
+        row = list(map(_is_missing, labels)).index(True)
         raise ValueError(f"{name} has a missing label: {name}[{row}] is {labels[row]}")
     return labels
 
 
 def _is_missing(item: Any) -> bool:
     try:
-        return item is None or bool(item != item)
+        return item in (None, np.inf, -np.inf) or bool(item != item)
     except TypeError:  # pandas.NA has no truth value
         return True
 
 
-def _encode(y: _Array) -> tuple[_Array, list[Any]]:
-    """Number classes in order of appearance, so that their names cannot matter; return both."""
-    if y.dtype == object:
-        codes: dict[Any, int] = {}
-        return np.array([codes.setdefault(name, len(codes)) for name in y]), list(codes)
-    names, first_rows, name_of_row = np.unique(y, return_index=True, return_inverse=True)
-    by_appearance = np.argsort(first_rows)
-    return np.argsort(by_appearance)[name_of_row], names[by_appearance].tolist()
+def _encode(y: _Array) -> _Array:
+    """Number classes in order of appearance, so that their names cannot matter."""
+    codes = {name: code for code, name in enumerate(dict.fromkeys(y))}
+    return np.fromiter(map(codes.get, y), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:
-    """Return class numbers for labels that a metric can be learned from."""
-    classes, names = _encode(_check_labels(y, n))
-    if len(names) < 2:
-        raise ValueError(f"y needs at least 2 classes; got one class, {names[0]!r}")
-    has_fractions = any(isinstance(name, float) and name % 1 for name in names)
+    """Return class numbers for labels that a metric can be learned from; warn of odd ones."""
+    labels = _check_labels(y, n)
+    classes = _encode(labels)
+    _require(classes.any(), "y", "at least 2 classes, not one class", labels[0])
+    names = list(dict.fromkeys(labels))[:_ENOUGH_ROWS]  # more would only cost time
+    spellings = list(map(_spelling, names))
+    is_fractional = len(names) > _FEW_CLASSES and any(map(_FRACTION.fullmatch, spellings))
     lone_rows = np.sum(np.bincount(classes) == 1)
-    if lone_rows == n or (has_fractions and lone_rows > max(n / 2, 2 * _MOST_FRACTIONAL_CLASSES)):
-        seen = f"most rows are each their own class ({names[:3]}, ...)"
-        raise ValueError(f"y must hold classes, but {seen}; {_REGRESSION}")
-    doubt = _doubt_about(names)
-    if doubt:
-        _warn(f"y holds {doubt}")
+    if lone_rows == n or (is_fractional and lone_rows > max(n / 2, 2 * _FEW_CLASSES)):
+        raise ValueError(f"most rows of y are each their own class: {names[:3]}; {_REGRESSION}")
+
+    first_names = dict.fromkeys(["", "nan"], "no label")  # by spelling
+    for name, spelling in zip(names, spellings, strict=True):
+        first = first_names.setdefault(spelling, name)
+        if first is not name:
+            _warn(f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, {_APART}")
+            break
+    if is_fractional:
+        _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
     return classes
 
 
-def _doubt_about(names: list[Any]) -> str | None:
-    """Say what may be a mistake among the names of classes."""
-    by_spelling: dict[Any, Any] = {}
-    for name in names:
-        spelling = _spelling(name)
-        if spelling in ("", "nan"):
-            return f"the label {name!r}, which counts as a class; if it means none, drop its rows"
-        if spelling in by_spelling:
-            both = [f"{one!r} ({type(one).__name__})" for one in (by_spelling[spelling], name)]
-            return f"both {both[0]} and {both[1]}, which count as two classes; spell a class alike"
-        by_spelling[spelling] = name
-    numbers = [spelling for spelling in by_spelling if isinstance(spelling, Decimal)]
-    if len(names) > _MOST_FRACTIONAL_CLASSES and any(x != x.to_integral() for x in numbers):
-        return f"{len(names)} numbers, some fractional, which count as classes; {_REGRESSION}"
-    return None
-
-
-def _spelling(name: Any) -> Any:
-    """Return what a label says, whatever its type, case and spacing."""
-    if type(name) is int:
-        return name
+def _spelling(name: Any) -> str:
+    """Return what a label says, whatever its type, case and spacing. 07 and 7.0 say 7."""
     text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    try:
-        return Decimal(text) if Decimal(text).is_finite() else text
-    except ArithmeticError:
-        return text
+    words = unicodedata.normalize("NFKC", text).casefold().split()
+    return re.sub(r"^0+(?=\d)|(?<=\d)\.0+$", "", " ".join(words))
 
 
 def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     """Return group numbers, given some rows and a class of each. With none, a row is its own."""
     if groups is None:
         return np.arange(n)
-    codes, names = _encode(_check_labels(groups, n, "groups"))
+    codes = _encode(_check_labels(groups, n, "groups"))
     some_group = np.empty(classes.max() + 1, int)  # of each class
     some_group[classes] = codes[rows]
     if np.all(some_group[classes] == codes[rows]):
-        seen = "groups holds only one group" if len(names) == 1 else "no class lies in two groups"
-        raise ValueError(f"{seen}, but a row's similar neighbours must come from other groups")
+        raise ValueError("no class lies in two groups, but similar rows must come from other groups")
     return codes
 
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
-    if isinstance(value, list | tuple) and not value:
-        return np.empty((0, count), np.int64)
-    rows = _check_array(value, f"{name} (row indices)", 2)
+    rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
     allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
     _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
-    bad = rows[(rows < 0) | (rows >= n) | (rows % 1 != 0)]
-    _require(not len(bad), name, allowed, bad[:3].tolist())
+    bad = rows[~np.isin(rows, np.arange(n))]
+    _require(not len(bad), name, allowed, bad[:3])
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -2182,22 +1987,21 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
     norms = np.sqrt(np.abs(matrix.diagonal()))
     norms[norms == 0] = 1.0
     C = matrix / norms / norms[:, None]
-    if np.abs(C - C.T).max() <= _SLACK and _is_definite(C + _SLACK * np.sqrt(d) * np.eye(d)):
-        return _symmetric(C), norms
+    if np.abs(C - C.T).max() <= _SLACK and np.linalg.eigvalsh(C)[0] > -_SLACK * np.sqrt(d):
+        return (C + C.T) / 2, norms
 
     # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
     sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
     is_real = sizes > _ROUNDING_ROW * sizes.max()
-    if not sizes[~is_real].any():
-        raise ValueError(f"{name} must be symmetric and positive semidefinite; got {matrix}")
+    _require(sizes[~is_real].any(), name, "symmetric and positive semidefinite", matrix)
     return _check_metric(matrix * np.outer(is_real, is_real), name, d)
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
-    """Return a copy of (d, l) orthonormal columns."""
-    U = _floats(_check_rows(basis, name)).copy()
+    """Return (d, l) orthonormal columns."""
+    U = _floats(_check_rows(basis, name))
     _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
-    error = float(np.abs(U.T @ U - np.eye(U.shape[1])).max())
+    error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
 
@@ -2211,7 +2015,7 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
 def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
     _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
-    return value
+    return value and float(value)
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
@@ -2248,19 +2052,13 @@ def _check_seed(random_state: Any) -> _Rng:
 # ---- Input checks of this module alone
 
 
-class _Method(NamedTuple):
-    """Which problem is solved, and how."""
+class _Options(NamedTuple):
+    """A public function's keywords, checked."""
 
     is_online: bool
     is_hinge: bool
     regularizer: _Regularizer
     block_size: int | None
-
-
-class _Options(NamedTuple):
-    """A public function's keywords, checked."""
-
-    method: _Method
     gamma: float | None
     strength: float  # of what is learned outside the solver; it vanishes with a caller's gamma
     rank: int | None
@@ -2273,7 +2071,10 @@ class _Options(NamedTuple):
 
 
 def _check_options(
-    method: _Method,
+    solver: str,
+    loss: str,
+    regularizer: Any,
+    block_size: Any,
     gamma: Any,
     rank: Any,
     max_iter: Any,
@@ -2283,8 +2084,20 @@ def _check_options(
     verbose: bool,
     callback: Any,
 ) -> _Options:
+    is_online = _check_choice(solver, "solver", "batch", "online") == "online"
+    is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
+    if is_online and (is_hinge or regularizer != "frobenius"):
+        raise ValueError("solver='online' has only loss='squared_hinge' and regularizer='frobenius'")
+    if block_size is not None:
+        is_allowed = _check_count(block_size, "block_size") > 1 and is_online
+        _require(is_allowed, "block_size", "2 or more, with solver='online'", block_size)
+    if not callable(regularizer):
+        regularizer = _REGULARIZERS[_check_choice(regularizer, "regularizer", *_REGULARIZERS)]
     return _Options(
-        method,
+        is_online,
+        is_hinge,
+        regularizer,
+        block_size,
         None if gamma is None else _check_number(gamma, "gamma", 0),
         min(gamma or 1, 1),
         None if rank is None else _check_count(rank, "rank"),
@@ -2297,37 +2110,10 @@ def _check_options(
     )
 
 
-def _check_method(solver: str, loss: str, regularizer: Any, block_size: Any) -> _Method:
-    is_online = _check_choice(solver, "solver", "batch", "online") == "online"
-    is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
-    if is_online and (is_hinge or regularizer != "frobenius"):
-        only = "loss='squared_hinge' with regularizer='frobenius'"
-        raise ValueError(f"solver='online' has only {only}; for others use solver='batch'")
-    if block_size is not None:
-        block_size = _check_count(block_size, "block_size")
-        allowed = "2 or more, with solver='online'"
-        _require(is_online and block_size > 1, "block_size", allowed, block_size)
-    if callable(regularizer):
-        return _Method(is_online, is_hinge, partial(_checked_answer, regularizer), block_size)
-    name = _check_choice(regularizer, "regularizer, if no function,", *_REGULARIZERS)
-    return _Method(is_online, is_hinge, _REGULARIZERS[name], block_size)
-
-
-def _checked_answer(regularizer: Any, w: _Array) -> Any:
-    """Call a caller's regulariser, and say so if its answer is of no use."""
-    is_at_start = np.all(w == 1)
-    answer = regularizer(w)
-    shapes = isinstance(answer, tuple | list) and list(map(np.shape, answer))
-    _require(shapes == [(), w.shape], "regularizer's answer", "(value, gradient) at w", answer)
-    is_finite = np.isfinite(np.append(*answer)).all()
-    _require(is_finite or not is_at_start, "regularizer", "finite at w = 1", answer)
-    return answer
-
-
 def _check_signs(labels: Any, name: str, m: int) -> _Array:
     """Return +1 for each of m pairs that is similar, and -1 for the others."""
     values = _check_labels(labels, m, name)
-    odd = set(values.tolist()) - {1, 0, -1}
+    odd = set(values) - {1, 0, -1}
     _require(not odd, name, "+1 or True (similar), or -1, 0 or False", list(odd)[:3])
     return np.where(values == 1, 1.0, -1.0)
 
