@@ -67,7 +67,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import time
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -141,7 +140,7 @@ class _Progress(NamedTuple):
 
     iteration: int  # counted from 1
     metric: Any  # what the function would return if it stopped now
-    updates: int  # triplets of this cycle that missed their margin
+    updates: int  # triplets, or in a block step anchors, that missed their margin in this cycle
 
 
 def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,17 +149,14 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     Numba finds a cached kernel's module by name. So the name goes into the cache key,
     and a module that is not a file in `sys.modules` is not cached.
     """
-    options: dict[str, Any] = {
-        "nogil": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc", "contract"},  # sums may vectorise; NaN stays NaN
-    }
+    fastmath = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
+    njit = partial(numba.njit, function, nogil=True, error_model="numpy", fastmath=fastmath)
     is_registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
     if is_registered and os.path.isfile(function.__code__.co_filename):
         function.__qualname__ = f"{__name__}.{function.__qualname__}"
         with suppress(RuntimeError):  # nowhere to write
-            return numba.njit(cache=True, **options)(function)
-    return numba.njit(**options)(function)
+            return njit(cache=True)
+    return njit()
 
 
 # ======== 1. The public functions ==========================================================
@@ -382,8 +378,8 @@ def fit_stream(
     Returns M, or a `CompressedMetric` if there is a `basis` (see `fit_compressed`) or
     `init` is one; the chunks may then be sparse.
 
-    As rows arrive, `callback` and `verbose` are shown a fit to the pool so far. That costs a fit
-    each time, so small chunks share one. The rest is as in `fit`.
+    As rows arrive, `callback` is shown a fit to the pool so far. That costs a fit each time, so
+    small chunks share one. The rest is as in `fit`.
     """
     options = _check_options(
         "nearest", strength, alpha, None, None, n_jobs, random_state, verbose, callback
@@ -886,27 +882,15 @@ def _disorder(D: _Distances, y: _Array, n_jobs: int = 1) -> _Array:
 
 
 def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> int:
-    """Sort a row's distances to its own class and to the others, and compare the two."""
-    P = np.sort(distances[own]) * (1 - _TIE) - noise  # so that a classmate wins a tie
+    """Count the exchanges that would bring a row's own class to the front, as in figure 3.
+
+    Each classmate must pass every row of another class that is nearer.
+    """
+    P = np.sort(distances[own])[1:]  # the first is the row itself
     Q = distances
     Q[own] = np.inf
     Q.sort()
-    return _count_exchanges(P[1:], Q)  # the first of P is the row itself
-
-
-@_jit
-def _count_exchanges(P: _Array, Q: _Array) -> int:
-    """Count the exchanges that would bring the own class to the front, as in figure 3.
-
-    P and Q are ascending, and Q ends in infinity. Each classmate must pass every nearer row.
-    """
-    exchanges = 0
-    nearer = 0
-    for distance in P:
-        while Q[nearer] < distance:
-            nearer += 1
-        exchanges += nearer
-    return exchanges
+    return Q.searchsorted(P * (1 - _TIE) - noise).sum()  # a classmate wins a tie
 
 
 def _boundary_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int = 1) -> _Array:
@@ -1099,8 +1083,6 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-
-
 # ======== 3. Beyond the paper ==============================================================
 
 # ---- The default fit
@@ -1142,7 +1124,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
 
     def tau(F: _Array) -> int:
         sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
-        return _disorder(_Distances(_floats(Y[sample.rows]), F), sample.classes).sum()
+        return _disorder(_Distances(Y[sample.rows], F), sample.classes).sum()
 
     return result(_run(cycles, result, options, tau))
 
@@ -1169,23 +1151,11 @@ def _cycles(
         blocks = []
         for sample in labels.samples(size, options.rng, options.strategy):
             blocks.append(_near_triplets(_product(Y[sample.rows], R), sample, options.n_jobs))
-        steps = _block_steps(_joined(blocks), options.alpha or _ALPHA)
+        steps = _block_steps(blocks, options.alpha or _ALPHA)
         *_, (T, updates) = islice(steps, _STEPS)
         R = R @ T
         sum_of_inverses += np.linalg.inv(R @ R.T)
         yield np.linalg.inv(sum_of_inverses / cycle), updates
-
-
-def _joined(blocks: list[_Block]) -> _Block:
-    """Make one block of several, whose triplets keep to their own rows."""
-    anchors = []
-    near = []
-    offset = 0
-    for block in blocks:
-        anchors.append(offset + block.anchors)
-        near.append(offset + block.near)
-        offset += len(block.E)
-    return _Block(np.vstack([block.E for block in blocks]), np.hstack(anchors), np.dstack(near))
 
 
 # ---- The block step
@@ -1200,16 +1170,19 @@ _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direc
 _PARTS = 8  # small steps that stand for the exponential, to a few per cent
 
 
-def _block_steps(block: _Block, alpha: float) -> _Cycles:
-    """Step on all of a block's triplets, again and again. Yield T: the new metric on E is T T'."""
-    E, anchors, near = block
-    T = np.eye(E.shape[1])
+def _block_steps(blocks: list[_Block], alpha: float) -> _Cycles:
+    """Step on all the triplets, again and again. Yield T: the new metric on the rows is T T'."""
+    T = np.eye(blocks[0].E.shape[1])
     while True:
-        weights, updates = _weigh_triplets(_lengths(E, anchors, near), near != anchors)
-        Sp, Sq = _floats(E.T @ _sum_differences(E, anchors, near, weights))
-        T = T @ _block_step(Sp, Sq, alpha)
+        sums = updates = 0
+        for E, anchors, near in blocks:
+            weights, violated = _weigh_triplets(_lengths(E, anchors, near), near != anchors)
+            sums += E.T @ _sum_differences(E, anchors, near, weights)
+            updates += violated
+        step = _block_step(*_floats(sums), alpha)
+        T = T @ step
         yield T, updates
-        E = _product(block.E, T)
+        blocks = [block._replace(E=_product(block.E, step)) for block in blocks]
 
 
 def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
@@ -1236,7 +1209,7 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
 
 
 def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, int]:
-    """Return the size of the loss's slope in each distance of a block, and the violated triplets.
+    """Return the size of the loss's slope in each distance, and how many anchors miss the margin.
 
     Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft. With P and Q an anchor's
     distances to its similar and dissimilar rows, in its own unit, these vote on its class:
@@ -1266,21 +1239,19 @@ def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, int]:
     slope = right * (1 - right) / (right + _DOUBT)
 
     weights = np.array([pro / all_pro * (slope + _PULL * right), contra / all_contra * slope])
-    is_violated = Q[:, None] < np.where(found[_SIMILAR], P + _MARGIN, 0)
-    return weights * (k / _NEIGHBOURS / unit), np.count_nonzero(is_violated)
+    return weights * (k / _NEIGHBOURS / unit), np.count_nonzero(all_contra > all_pro)
 
 
 @_jit
 def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Return the squared distance from each anchor of a block to each of its near rows."""
     D = np.empty(near.shape)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for nth, j in enumerate(near[kind, :, a]):
-                total = np.float32(0)
-                for column in range(E.shape[1]):
-                    total += (E[i, column] - E[j, column]) ** 2
-                D[kind, nth, a] = total
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
     return D
 
 
@@ -1288,14 +1259,13 @@ def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
     sums = np.zeros((2, len(E), E.shape[1]), np.float32)
-    for a, i in enumerate(anchors):
-        for kind in range(2):
-            for nth, j in enumerate(near[kind, :, a]):
-                weight = np.float32(weights[kind, nth, a])
-                for column in range(E.shape[1]):
-                    difference = weight * (E[i, column] - E[j, column])
-                    sums[kind, i, column] += difference
-                    sums[kind, j, column] -= difference
+    for (kind, nth, a), j in np.ndenumerate(near):
+        i = anchors[a]
+        weight = np.float32(weights[kind, nth, a])
+        for column in range(E.shape[1]):
+            difference = weight * (E[i, column] - E[j, column])
+            sums[kind, i, column] += difference
+            sums[kind, j, column] -= difference
     return sums
 
 
@@ -1303,10 +1273,10 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 
 _STRENGTHS = np.array([0, 0.4, 0.7, 1, 1.4])  # finer ones could not be told apart
 _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain, and little harm
-_FOLDS = 4  # so that a run goes without a quarter of the sample
+_FOLDS = 4  # so that a run goes without a quarter of the rows
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ENOUGH_QUERIES = 256  # no further fold is run for more; a full sample has them in one
+_ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample has them in one
 _ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
@@ -1347,22 +1317,17 @@ def _held_out_strength(
 
 
 def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]]:
-    """Deal a sample's groups into folds, like cards; yield rows to learn from, queries, candidates.
+    """Deal the groups into folds. For each, yield the rows to learn from, queries and candidates.
 
-    The held-out rows are the queries, and search among the sample's other rows.
+    The queries are a sample's held-out rows, and search among its other rows.
     """
-    classes = labels.partitions(rng)[0]
-    sample = _draw(classes, _SAMPLE_ROWS, rng)
-    has_classmate = np.bincount(classes)[classes[sample]] > 1
-    cards, first_places = np.unique(labels.groups[sample], return_index=True)
-    suits = classes[sample[first_places]]  # dealt in turn, so that each fold gets some of each
-    deck = cards[np.lexsort((rng.random(len(cards)), suits))]
-    for number in range(_FOLDS):
-        is_out = np.isin(labels.groups, deck[number::_FOLDS])
-        queries = sample[is_out[sample] & has_classmate]
-        candidates = sample[~is_out[sample]]
-        if len(queries) and len(candidates):
-            yield np.flatnonzero(~is_out), queries, candidates
+    sample = _draw(labels.partitions(rng)[0], _SAMPLE_ROWS, rng)
+    groups = _encode(labels.groups)
+    folds = rng.permutation(groups.max() + 1)[groups] % _FOLDS
+    for fold in np.unique(folds[sample]):
+        is_out = folds[sample] == fold
+        if not is_out.all():
+            yield np.flatnonzero(folds != fold), sample[is_out], sample[~is_out]
 
 
 def _losses(
@@ -1522,7 +1487,9 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))  # (kind, anchor, column)
+            shares = sum(
+                (E[nth] - own) ** 2 for nth in near.swapaxes(0, 1)
+            )  # (kind, anchor, column)
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
@@ -1608,7 +1575,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
     alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
     count = options.max_iter or (1 if is_mined else _held_out_steps(E, triplets, alpha, rng))
     _say(options.verbose, f"triplets: {'mined' if is_mined else 'not mined'}, steps {count}")
-    steps = islice(_block_steps(_given_block(E, triplets), alpha), count)
+    steps = islice(_block_steps([_given_block(E, triplets)], alpha), count)
 
     def result(T: _Array, strength: float | None = options.strength) -> Any:
         return _in_callers_units(start, weights, R @ T @ T.T @ R.T, strength)
@@ -1626,19 +1593,19 @@ def _given_block(E: _Array, triplets: _Array) -> _Block:
 
 
 def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int:
-    """Step without some rows' triplets; return the fewest steps that serve those about the best."""
+    """Step without some rows' triplets; see how few steps serve those about the best."""
     is_out = (rng.random(len(E)) < 1 / _FOLDS)[triplets]
     taught = triplets[~is_out[:, 0] & ~is_out[:, 1]]
     held_out = _at_most(triplets[is_out[:, 0]], _ENOUGH_ROWS, rng)
     if min(len(taught), len(held_out)) < _LEAST_QUERIES:
         return 1
     met = []  # after each step, 1 for each held-out triplet that is met
-    for T, _ in islice(_block_steps(_given_block(E, taught), alpha), _MOST_STEPS):
+    for T, _ in islice(_block_steps([_given_block(E, taught)], alpha), _MOST_STEPS):
         P, Q = _lengths(*_given_block(_product(E, T), held_out))
         met.append(1.0 * (P < Q).ravel())
     shortfall = np.transpose(max(met, key=np.mean) - met)
     is_about_best = shortfall.mean(axis=0) <= _ERRORS_FOR_STEPS * _standard_error(shortfall)
-    return is_about_best.argmax() + 1  # the first such
+    return is_about_best.argmax() + 2  # the first such, and one more, as all triplets then count
 
 
 # ---- What given pairs say, the same in both modules
@@ -1649,7 +1616,6 @@ _MINED = 0.4  # judgements of which the start meets a smaller share were picked 
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
-_FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
 _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
@@ -1733,27 +1699,22 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
     With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that
-    make up P can measure only the largest variances of Sp, so the last of those is added to all.
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
+    can measure only the largest variances of Sp, so the last of those is added to all.
     """
-    identity = np.eye(P.shape[1])
-    if not P.any():
-        return identity
-    spread, span = _scatter(strangers)
-    span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
-    variances, axes = _scatter(P @ span)
+    variances, axes = _scatter(P)
     last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
     variances += last_measured + _LEAST_VARIANCE * variances.mean()
-    whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
+    whitening = axes / np.sqrt(variances)  # after which Sp is I
     spread, axes = _scatter(strangers @ whitening)
     directions = whitening @ axes
 
     # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
-    shown = np.mean((Q @ directions) ** 2, axis=0) / spread
-    spread *= np.minimum(shown / (np.median(shown) + _NEGLIGIBLE), 1)
-    positive_part = 1 - 1 / spread.clip(1)
-    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
-    return identity + directions * stress @ directions.T
+    stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
+    shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
+    positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
+    stress = positive_part * variances.mean() * P.any() / _EUCLIDEAN_SHARE
+    return np.eye(len(axes)) + directions * stress @ directions.T
 
 
 def _scatter(Z: _Array) -> tuple[_Array, _Array]:
@@ -1770,18 +1731,19 @@ _SVD_BATCH = 256  # but for the incremental SVD to no more than this
 
 
 def _fit_stream(chunks: Iterable[Any], fit_pool: Callable[..., Any], options: _Options) -> Any:
-    """Fill the pool, and fit it. If someone listens, also fit and report each pool on the way."""
-    seed = options.rng.integers(2**63)  # of every fit, so that the last report shows the result
+    """Fill the pool, and fit it. For a callback, also fit each pool on the way."""
+    seed = options.rng.integers(2**63)  # of every fit, so that the last draft is the result
     for iteration, (X, y, extremes) in enumerate(_pools(chunks, options.rng), 1):
-        if options.report:
+        _say(options.verbose, f"batch {iteration}: {len(y)} rows in the pool")
+        if options.callback:
             cycles: list[_Progress] = []
             draft = options._replace(
-                rng=_check_seed(seed), verbose=False, report=cycles.append, is_draft=True
+                rng=_check_seed(seed), verbose=False, callback=cycles.append, is_draft=True
             )
             metric = fit_pool(X, _encode(y), extremes, draft)
-            if options.report(cycles[-1]._replace(iteration=iteration)):
+            if _asks_to_stop(options.callback, iteration, metric, cycles[-1].updates):
                 return metric
-    final = options._replace(rng=_check_seed(seed), report=None)
+    final = options._replace(rng=_check_seed(seed), callback=None)
     return fit_pool(X, _check_classes(y, len(y)), extremes, final)
 
 
@@ -1880,7 +1842,8 @@ def _run(
     """
     taus = []
     for iteration, (F, updates) in enumerate(cycles, 1):
-        if options.report and options.report(_Progress(iteration, result(F), updates)):
+        _say(options.verbose, f"round {iteration}: updates {updates}")
+        if options.callback and _asks_to_stop(options.callback, iteration, result(F), updates):
             return F
         if options.tol is not None:
             taus.append(tau(F))
@@ -2280,20 +2243,10 @@ def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
     return L * _leading_signs(L / norms)[:, None]
 
 
-def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
-    """Return a function that reports a round and tells whether to stop; None if nobody listens."""
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function or None; got {callback!r}")
-    began = time.perf_counter()
-
-    def report(progress: _Progress) -> bool:
-        seconds = time.perf_counter() - began
-        figure = f"{progress._fields[-1]} {progress[-1]:.6g}"
-        _say(verbose, f"round {progress.iteration}: {figure}, {seconds:.2f} s")
-        answer = callback is not None and callback(progress)
-        return answer is True or answer is np.True_
-
-    return report if verbose or callback is not None else None
+def _asks_to_stop(callback: Any, *progress: Any) -> bool:
+    """Call back. Only True stops a fit, as a callback may happen to return something else."""
+    answer = callback(_Progress(*progress))
+    return answer is True or answer is np.True_
 
 
 def _say(verbose: bool, news: str) -> None:
@@ -2338,7 +2291,9 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide")
+        raise TypeError(
+            f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide"
+        )
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
@@ -2397,7 +2352,9 @@ def _check_names(**tables: Any) -> None:
         numbers = list(map(str, range(len(first))))  # no names, unless the other has them reordered
         if numbers not in (first, second) or set(first) == set(second):
             for expected, name in zip(first, second, strict=False):
-                _require(name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name)
+                _require(
+                    name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name
+                )
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
@@ -2451,8 +2408,7 @@ def _check_classes(y: Any, n: int) -> _Array:
 
 def _spelling(name: Any) -> str:
     """Return what a label says, whatever its type, case and spacing. 07 and 7.0 say 7."""
-    text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-    words = unicodedata.normalize("NFKC", text).casefold().split()
+    words = unicodedata.normalize("NFKC", str(name)).casefold().split()
     return re.sub(r"^0+(?=\d)|(?<=\d)\.0+$", "", " ".join(words))
 
 
@@ -2464,7 +2420,9 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     some_group = np.empty(classes.max() + 1, int)  # of each class
     some_group[classes] = codes[rows]
     if np.all(some_group[classes] == codes[rows]):
-        raise ValueError("no class lies in two groups, but similar rows must come from other groups")
+        raise ValueError(
+            "no class lies in two groups, but similar rows must come from other groups"
+        )
     return codes
 
 
@@ -2565,7 +2523,7 @@ class _Options(NamedTuple):
     n_jobs: int
     rng: _Rng
     verbose: bool
-    report: Callable[[_Progress], object] | None  # tells whether to stop
+    callback: _Callback
     is_draft: bool = False  # a fit to the beginning of a stream, which gives no warning
 
 
@@ -2580,6 +2538,7 @@ def _check_options(
     verbose: bool,
     callback: Any,
 ) -> _Options:
+    _require(callback is None or callable(callback), "callback", "a function or None", callback)
     return _Options(
         _check_choice(strategy, "strategy", *_BLOCK_STRATEGIES, "dynamic", "static", "random"),
         _check_optional(strength, "strength"),
@@ -2589,13 +2548,13 @@ def _check_options(
         _check_jobs(n_jobs),
         _check_seed(random_state),
         verbose,
-        _reporter(verbose, callback),
+        callback,
     )
 
 
 def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
     """Read y as classes or, if it has several columns, as label sets."""
-    shape = getattr(y, "shape", None) or np.asarray(y, object).shape
+    shape = getattr(y, "shape", None) or np.array(y, object).shape
     are_sets = len(shape) == 2 and shape[1] > 1
     if strategy not in _BLOCK_STRATEGIES and (are_sets or groups is not None):
         raise ValueError(f"strategy={strategy!r} takes no groups or label sets: use 'nearest'")
@@ -2661,7 +2620,11 @@ def _check_chunks(chunks: Any, check: Any, is_labelled: bool) -> Iterator[tuple[
         if np.shape(table)[:1] == (0,):
             continue
         X = check(table, f"chunk {number}: X")
-        y = _check_labels(chunk[1], X.shape[0], f"chunk {number}: y") if is_labelled else np.empty(0)
+        y = (
+            _check_labels(chunk[1], X.shape[0], f"chunk {number}: y")
+            if is_labelled
+            else np.empty(0)
+        )
         _check_names(**{"an earlier chunk": first, f"chunk {number}": table})
         if first is not None and X.shape[1] != np.shape(first)[1]:
             raise ValueError(f"chunk {number} has {X.shape[1]} columns, unlike an earlier chunk")

@@ -61,7 +61,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import time
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator
@@ -108,17 +107,14 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     Numba finds a cached kernel's module by name. So the name goes into the cache key,
     and a module that is not a file in `sys.modules` is not cached.
     """
-    options: dict[str, Any] = {
-        "nogil": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc", "contract"},  # sums may vectorise; NaN stays NaN
-    }
+    fastmath = {"reassoc", "contract"}  # sums may vectorise; NaN stays NaN
+    njit = partial(numba.njit, function, nogil=True, error_model="numpy", fastmath=fastmath)
     is_registered = getattr(sys.modules.get(__name__), "__dict__", None) is globals()
     if is_registered and os.path.isfile(function.__code__.co_filename):
         function.__qualname__ = f"{__name__}.{function.__qualname__}"
         with suppress(RuntimeError):  # nowhere to write
-            return numba.njit(cache=True, **options)(function)
-    return numba.njit(**options)(function)
+            return njit(cache=True)
+    return njit()
 
 
 # ======== 1. The public functions ==========================================================
@@ -451,9 +447,7 @@ _FASTER = 1.02  # what tau is multiplied by after an epoch that helped
 _SLOWER = 0.93  # and after one that did not; a quicker fall freezes U short of the optimum
 
 
-def _alternate(
-    pairs: _Pairs, U: _Array, gamma: float, k: int, tol: float, rng: _Rng
-) -> _Rounds:
+def _alternate(pairs: _Pairs, U: _Array, gamma: float, k: int, tol: float, rng: _Rng) -> _Rounds:
     """Alternate between w and U, a pair at a time, in blocks of k rows of U.
 
     An epoch takes steps (4) and (5) for every pair. After each this yields the best U and w so
@@ -738,8 +732,6 @@ def _dot(a: _Array, b: _Array) -> float:
     return total
 
 
-
-
 # ======== 3. Beyond the paper ==============================================================
 
 # ---- The default fit: strategy="nearest"
@@ -845,20 +837,11 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
 
 # ---- Problems (3) and (7), with any regulariser
 
-
-def _frobenius(w: _Array) -> tuple[float, _Array]:
-    return np.sum((w - 1) ** 2), 2 * (w - 1)
-
-
-def _logdet(w: _Array) -> tuple[float, _Array]:
-    return np.sum(w - np.log(w) - 1), 1 - 1 / w
-
-
-def _trace(w: _Array) -> tuple[float, _Array]:
-    return np.sum(w), np.ones(len(w))
-
-
-_REGULARIZERS = {"frobenius": _frobenius, "logdet": _logdet, "trace": _trace}
+_REGULARIZERS = {  # each gives R, and its gradient
+    "frobenius": lambda w: (np.sum((w - 1) ** 2), 2 * (w - 1)),
+    "logdet": lambda w: (np.sum(w - np.log(w) - 1), 1 - 1 / w),
+    "trace": lambda w: (np.sum(w), np.ones(len(w))),
+}
 
 
 class _Problem(NamedTuple):
@@ -1187,7 +1170,9 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))  # (kind, anchor, column)
+            shares = sum(
+                (E[nth] - own) ** 2 for nth in near.swapaxes(0, 1)
+            )  # (kind, anchor, column)
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
@@ -1293,8 +1278,9 @@ def _fit_given(
     if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, "a gamma", rng):
         return result(U, w)
     start = start._replace(U=M0.U)
-    identity = np.eye(len(U))
-    return _in_callers_units(start, options, *_cut(identity, identity.diagonal(), start.coordinates(tamed), p))
+    return _in_callers_units(
+        start, options, _leading_span(start.coordinates(tamed), p, rng), np.ones(p)
+    )
 
 
 def _posed(
@@ -1325,7 +1311,6 @@ _MINED = 0.4  # judgements of which the start meets a smaller share were picked 
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
-_FLAT = 1e-9  # a direction with a smaller share of the largest variance is only rounding
 _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
@@ -1409,27 +1394,22 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
     With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that
-    make up P can measure only the largest variances of Sp, so the last of those is added to all.
+    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
+    can measure only the largest variances of Sp, so the last of those is added to all.
     """
-    identity = np.eye(P.shape[1])
-    if not P.any():
-        return identity
-    spread, span = _scatter(strangers)
-    span = span[:, spread > _FLAT * spread.max()]  # where rows differ at all
-    variances, axes = _scatter(P @ span)
+    variances, axes = _scatter(P)
     last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
     variances += last_measured + _LEAST_VARIANCE * variances.mean()
-    whitening = span @ axes / np.sqrt(variances)  # after which Sp is I
+    whitening = axes / np.sqrt(variances)  # after which Sp is I
     spread, axes = _scatter(strangers @ whitening)
     directions = whitening @ axes
 
     # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
-    shown = np.mean((Q @ directions) ** 2, axis=0) / spread
-    spread *= np.minimum(shown / (np.median(shown) + _NEGLIGIBLE), 1)
-    positive_part = 1 - 1 / spread.clip(1)
-    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
-    return identity + directions * stress @ directions.T
+    stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
+    shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
+    positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
+    stress = positive_part * variances.mean() * P.any() / _EUCLIDEAN_SHARE
+    return np.eye(len(axes)) + directions * stress @ directions.T
 
 
 def _scatter(Z: _Array) -> tuple[_Array, _Array]:
@@ -1484,7 +1464,8 @@ def _rounds(problem: _Problem, U: _Array, w: _Array, options: _Options) -> _Roun
 def _run(rounds: _Rounds, result: Callable[..., Any], options: _Options) -> tuple[_Array, _Array]:
     """The one loop that reports and stops. `result` makes of U and w what the caller gets."""
     for iteration, (U, w, objective, has_settled) in enumerate(islice(rounds, options.max_iter), 1):
-        if options.report and options.report(_Progress(iteration, result(U, w), objective)):
+        _say(options.verbose, f"round {iteration}: objective {objective:.6g}")
+        if options.callback and _asks_to_stop(options.callback, iteration, result(U, w), objective):
             return U, w
         if has_settled:
             return U, w
@@ -1778,20 +1759,10 @@ def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
     return L * _leading_signs(L / norms)[:, None]
 
 
-def _reporter(verbose: bool, callback: _Callback) -> Callable[..., bool] | None:
-    """Return a function that reports a round and tells whether to stop; None if nobody listens."""
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function or None; got {callback!r}")
-    began = time.perf_counter()
-
-    def report(progress: _Progress) -> bool:
-        seconds = time.perf_counter() - began
-        figure = f"{progress._fields[-1]} {progress[-1]:.6g}"
-        _say(verbose, f"round {progress.iteration}: {figure}, {seconds:.2f} s")
-        answer = callback is not None and callback(progress)
-        return answer is True or answer is np.True_
-
-    return report if verbose or callback is not None else None
+def _asks_to_stop(callback: Any, *progress: Any) -> bool:
+    """Call back. Only True stops a fit, as a callback may happen to return something else."""
+    answer = callback(_Progress(*progress))
+    return answer is True or answer is np.True_
 
 
 def _say(verbose: bool, news: str) -> None:
@@ -1836,7 +1807,9 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide")
+        raise TypeError(
+            f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide"
+        )
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
@@ -1895,7 +1868,9 @@ def _check_names(**tables: Any) -> None:
         numbers = list(map(str, range(len(first))))  # no names, unless the other has them reordered
         if numbers not in (first, second) or set(first) == set(second):
             for expected, name in zip(first, second, strict=False):
-                _require(name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name)
+                _require(
+                    name == expected, f"the column of {other}", f"{expected!r}, as in {one}", name
+                )
 
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
@@ -1949,8 +1924,7 @@ def _check_classes(y: Any, n: int) -> _Array:
 
 def _spelling(name: Any) -> str:
     """Return what a label says, whatever its type, case and spacing. 07 and 7.0 say 7."""
-    text = name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-    words = unicodedata.normalize("NFKC", text).casefold().split()
+    words = unicodedata.normalize("NFKC", str(name)).casefold().split()
     return re.sub(r"^0+(?=\d)|(?<=\d)\.0+$", "", " ".join(words))
 
 
@@ -1962,7 +1936,9 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     some_group = np.empty(classes.max() + 1, int)  # of each class
     some_group[classes] = codes[rows]
     if np.all(some_group[classes] == codes[rows]):
-        raise ValueError("no class lies in two groups, but similar rows must come from other groups")
+        raise ValueError(
+            "no class lies in two groups, but similar rows must come from other groups"
+        )
     return codes
 
 
@@ -2067,7 +2043,7 @@ class _Options(NamedTuple):
     n_jobs: int
     rng: _Rng
     verbose: bool
-    report: Callable[[_Progress], bool] | None  # tells whether to stop
+    callback: _Callback
 
 
 def _check_options(
@@ -2087,12 +2063,15 @@ def _check_options(
     is_online = _check_choice(solver, "solver", "batch", "online") == "online"
     is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
     if is_online and (is_hinge or regularizer != "frobenius"):
-        raise ValueError("solver='online' has only loss='squared_hinge' and regularizer='frobenius'")
+        raise ValueError(
+            "solver='online' has only loss='squared_hinge' and regularizer='frobenius'"
+        )
     if block_size is not None:
         is_allowed = _check_count(block_size, "block_size") > 1 and is_online
         _require(is_allowed, "block_size", "2 or more, with solver='online'", block_size)
     if not callable(regularizer):
         regularizer = _REGULARIZERS[_check_choice(regularizer, "regularizer", *_REGULARIZERS)]
+    _require(callback is None or callable(callback), "callback", "a function or None", callback)
     return _Options(
         is_online,
         is_hinge,
@@ -2106,7 +2085,7 @@ def _check_options(
         _check_jobs(n_jobs),
         _check_seed(random_state),
         verbose,
-        _reporter(verbose, callback),
+        callback,
     )
 
 
