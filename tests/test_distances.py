@@ -70,5 +70,5 @@ def test_distances_refuse_columns_that_differ():
     with pytest.raises(ValueError, match=r"Y\[0, 1\] is nan"):
         ldmlt.distances(np.eye(2), [[0, np.nan]], np.eye(2))
     table = pytest.importorskip("pandas").DataFrame(np.eye(2), columns=["age", "pay"])
-    with pytest.raises(ValueError, match="'pay' in Y, but 'age' in X"):
+    with pytest.raises(ValueError, match="Y.*'age'.*X.*'pay'"):
         ldmlt.distances(table, table[["pay", "age"]], np.eye(2))
