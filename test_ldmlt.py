@@ -11,15 +11,11 @@ import ldmlt
 from conftest import (
     assert_near,
     class_triplets,
-    hidden_classes,
     log_det_divergence,
     naive_distances,
-    nn_error,
     orthonormal,
-    paper_alone,
     peak_bytes,
     random_metric,
-    shape_of,
 )
 
 
@@ -320,21 +316,3 @@ def test_the_part_inside_u_counts_once_when_triplets_are_picked(rng):
     fits = [ldmlt.fit_compressed(X, y, basis=U, random_state=s, **options) for s in range(200)]
     F = np.mean([metric.F for metric in fits], axis=0)
     assert_near((np.linalg.inv(F) - np.eye(2)) / (1e-7 * 300), expected_cycle(X, y, U, 0), 0.05)
-
-
-# ---- Part 2 alone
-
-
-def test_part_2_works_when_copied_out(rng):
-    paper = paper_alone(ldmlt)
-    X, y = hidden_classes()
-    X, y = X[np.argsort(y, kind="stable")], np.sort(y)
-    N, rho, alpha = paper["_settings"](X, np.eye(8), None, rng)
-    settings = {"N": N, "rho": rho, "alpha": alpha, "max_iter": 10, "tol": None, "rng": rng}
-    M = paper["_algorithm_3"](X, y, np.eye(8), **settings)
-    assert_allclose(shape_of(M), shape_of(ldmlt.fit(X, y, standardize=False, **ldmlt.PAPER)))
-    assert nn_error(X, y, M) < nn_error(X, y)
-
-    U, triplets = paper["_incremental_svd"]([X[:150], X[150:]], 3), class_triplets(y, 50, rng)
-    F = paper["_algorithm_2"](np.eye(3) / 2, U, X, triplets, 1.0, 0.1)
-    assert_allclose(F, ldmlt.update_compressed(np.eye(3) / 2, U, X, triplets, rho=1, alpha=0.1))

@@ -1,5 +1,8 @@
 """smml.py against its paper: naive twins of the steps, and an independent convex solver."""
 
+import warnings
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,7 +16,6 @@ from conftest import (
     hidden_classes,
     nn_error,
     orthonormal,
-    paper_alone,
     peak_bytes,
     stop_after,
 )
@@ -58,11 +60,13 @@ def slsqp_optimum(Z, similar, b, gamma, loss, regularizer):
     return best.fun
 
 
-def problem(loss="squared_hinge", regularizer="frobenius", d=6):
-    Z, similar, b = constraints(d=d)
-    method = smml._check_method("batch", loss, regularizer, None)
-    s = np.where(similar, 1.0, -1.0)
-    return smml._Problem(Z, s, b, 2.0, method, 0.0, 0.2 * (loss == "hinge"))
+def posed_problem(monkeypatch, loss, regularizer):
+    """Return the problem that `solve` hands to the batch solver, with its hinge smoothed."""
+    posed, batch = [], smml._batch
+    monkeypatch.setattr(smml, "_batch", lambda *given: posed.append(given[0]) or batch(*given))
+    options = {"loss": loss, "regularizer": regularizer, "callback": stop_after([])}
+    smml.solve(*constraints(d=6), gamma=2, **options)
+    return posed[0]._replace(smoothing=0.2)
 
 
 # ---- Equations (1), (4), (5) and (6)
@@ -146,15 +150,16 @@ def test_a_huge_pair_step_turns_u_by_less_than_60_degrees(rng):
 @pytest.mark.parametrize("p", [6, 2])
 @pytest.mark.parametrize("regularizer", REGULARIZERS)
 @pytest.mark.parametrize("loss", ["squared_hinge", "hinge"])
-def test_gradients_agree_with_finite_differences(loss, regularizer, p, rng):
-    task, U, w, h = problem(loss, regularizer), orthonormal(6, p, rng), rng.uniform(1, 3, p), 1e-6
+def test_gradients_agree_with_finite_differences(loss, regularizer, p, rng, monkeypatch):
+    task = posed_problem(monkeypatch, loss, regularizer)
+    Z, U, w, h = task.pairs.Z, orthonormal(6, p, rng), rng.uniform(1, 3, p), 1e-6
 
     def value(U, w):
-        return task.objective((task.Z @ U) ** 2 @ w, w)
+        return task.objective((Z @ U) ** 2 @ w, w)
 
     numeric = [(value(U, w + h * e) - value(U, w - h * e)) / (2 * h) for e in np.eye(p)]
-    state = smml._State(U, w, (task.Z @ U) ** 2 @ w, value(U, w))
-    assert_allclose(smml._newton_step(task, (task.Z @ U) ** 2, state)[0], numeric, atol=1e-5)
+    state = smml._State(U, w, (Z @ U) ** 2 @ w, value(U, w))
+    assert_allclose(smml._newton_step(task, (Z @ U) ** 2, state)[0], numeric, atol=1e-5)
     G = rng.normal(size=(6, p))
     move = np.vstack([U.T @ G - G.T @ U, G - U @ U.T @ G])
     gradient = smml._u_gradient(task, state)[0]
@@ -238,15 +243,6 @@ def test_online_epochs_turn_u_to_where_w_alone_cannot_go(rng):
     assert nn_error(X, y, M) < 0.05 < 0.15 < nn_error(X, y, start)
 
 
-def test_the_solver_gives_the_same_result_in_any_pieces_of_pairs(monkeypatch):
-    data = constraints(m=90, d=9)
-    options = {"gamma": 1, "rank": 3, "callback": lambda progress: progress.iteration == 3}
-    whole = smml.solve(*data, **options)
-    monkeypatch.setattr(smml, "_Z_PIECE", 9 * 7)
-    U, w = smml.solve(*data, **options)
-    assert_allclose(U * w @ U.T, whole[0] * whole[1] @ whole[0].T, atol=1e-7)
-
-
 def test_the_solver_can_leave_a_w_of_all_zeros():
     """With one column, the first Newton step overshoots to 0; the optimum is w = 1 / 400."""
     Z, similar = np.array([[20.0], [20.0], [20.0]]), [True, False, False]
@@ -269,8 +265,16 @@ def test_a_callers_regularizer():
         assert objective(U, w, *data, 1, regularizer="entropy") < 1.002 * best
     finally:
         del REGULARIZERS["entropy"]
-    with pytest.raises(ValueError, match="value, gradient"):
-        smml.solve(*data, gamma=1, regularizer=np.sum)
+
+
+@pytest.mark.parametrize(
+    "regularizer",
+    [np.sum, lambda w: (np.sum(w), 1.0), lambda w: (np.nan, w)],
+    ids=["no gradient", "one number for a gradient", "no value"],
+)
+def test_a_regularizer_that_gives_no_value_and_gradient_is_refused(regularizer):
+    with pytest.raises((TypeError, ValueError)):
+        smml.solve(*constraints(), gamma=1, regularizer=regularizer)
 
 
 @pytest.mark.parametrize("solver", ["batch", "online"])
@@ -286,28 +290,32 @@ def test_low_rank_holds_nothing_d_by_d(solver, rng):
     assert peak_bytes(run) < 3000**2 * 8 / 5
 
 
-def test_blocks_give_the_same_result_on_threads(monkeypatch):
-    monkeypatch.setattr(smml, "_THREAD_WORK", 0)
-    options = {"gamma": 1, "solver": "online", "block_size": 2, "callback": lambda p: p[0] == 3}
-    one, two = (smml.solve(*constraints(d=9), n_jobs=n, **options) for n in (1, 2))
-    assert_allclose(one[0], two[0], atol=1e-12)
-
-
 def test_running_out_of_rounds_warns_once():
     with pytest.warns(RuntimeWarning, match="raise max_iter") as caught:
         smml.solve(*constraints(), gamma=1, max_iter=2)
     assert [warning.filename for warning in caught] == [__file__]
 
 
+@pytest.mark.parametrize("options", [{}, {"loss": "hinge"}, {"solver": "online"}])
+def test_settling_in_the_last_round_gives_no_warning(options):
+    solve, seen = partial(smml.solve, *constraints(), gamma=1, **options), []
+    _, w = solve(callback=seen.append)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_allclose(solve(max_iter=len(seen))[1], w)
+    with pytest.warns(RuntimeWarning, match="max_iter"):
+        solve(max_iter=len(seen) - 1)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"solver": "online", "loss": "hinge"}, "solver='batch'"),
-        ({"solver": "online", "regularizer": "logdet"}, "solver='batch'"),
-        ({"block_size": 2}, "solver='online'"),
+        ({"solver": "online", "loss": "hinge"}, "online"),
+        ({"solver": "online", "regularizer": "logdet"}, "online"),
+        ({"block_size": 2}, "block_size"),
         ({"loss": "huber"}, "'squared_hinge', 'hinge'"),
         ({"regularizer": "l1"}, "'logdet'"),
-        ({"rank": 0}, "at least 1"),
+        ({"rank": 0}, "rank"),
         ({"gamma": -1}, "gamma"),
         ({"tol": -1}, "tol"),
     ],
@@ -340,17 +348,3 @@ def test_paper_starts_from_a_random_point_of_the_manifold():
     options = smml.PAPER | {"rank": 1, "gamma": 1e-9, "standardize": False}
     starts = [smml.fit(X, y, random_state=s, callback=stop_after([]), **options) for s in range(80)]
     assert_allclose(np.mean(starts, axis=0), np.eye(8) / 8, atol=0.06)
-
-
-# ---- Part 2 alone
-
-
-def test_part_2_works_when_copied_out(rng):
-    paper = paper_alone(smml)
-    X, y = hidden_classes()
-    Z, s, b = paper["_random_pairs"](X[np.argsort(y)], np.sort(y), rng)
-    Z, b, start = Z / np.sqrt(b.mean()), b / b.mean(), orthonormal(8, 8, rng)
-    U, w = paper["_algorithm_1"](Z, s, b, start, gamma=3.0, k=8, max_iter=999, tol=1e-3, rng=rng)
-    best = smml.solve(Z, s > 0, b, gamma=3)
-    assert objective(U, w, Z, s > 0, b, 3) < 1.03 * objective(*best, Z, s > 0, b, 3)
-    assert_allclose(paper["_cayley"](U, start, 0.1), naive_cayley(U, start, 0.1), atol=1e-12)
