@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
         catalog = Catalog(args.data, args.download, args.sets and args.sets.split(","))
     except ValueError as error:
         parser.error(str(error))
-    warnings.filterwarnings("ignore", "learning did not help")  # the tables show that
+    warnings.filterwarnings("ignore", "learning did not help|even after")  # the tables show that
     run = COMMANDS.get(args.command, peers.quick)
     run(catalog, Settings(args.cap, args.metric_learn, args.plot))
 

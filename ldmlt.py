@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.5.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.6.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -83,7 +83,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
@@ -1174,12 +1174,14 @@ def _block_steps(blocks: list[_Block], alpha: float) -> _Cycles:
     """Step on all the triplets, again and again. Yield T: the new metric on the rows is T T'."""
     T = np.eye(blocks[0].E.shape[1])
     while True:
-        sums = updates = 0
+        sums: Any = 0
+        updates = 0
         for E, anchors, near in blocks:
             weights, violated = _weigh_triplets(_lengths(E, anchors, near), near != anchors)
             sums += E.T @ _sum_differences(E, anchors, near, weights)
             updates += violated
-        step = _block_step(*_floats(sums), alpha)
+        Sp, Sq = _floats(sums)
+        step = _block_step(Sp, Sq, alpha)
         T = T @ step
         yield T, updates
         blocks = [block._replace(E=_product(block.E, step)) for block in blocks]
@@ -1208,7 +1210,7 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     return axes @ T
 
 
-def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, int]:
+def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, Any]:
     """Return the size of the loss's slope in each distance, and how many anchors miss the margin.
 
     Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft. With P and Q an anchor's
@@ -1322,8 +1324,7 @@ def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]
     The queries are a sample's held-out rows, and search among its other rows.
     """
     sample = _draw(labels.partitions(rng)[0], _SAMPLE_ROWS, rng)
-    groups = _encode(labels.groups)
-    folds = rng.permutation(groups.max() + 1)[groups] % _FOLDS
+    folds = _encode(labels.groups) % _FOLDS  # the pool is sorted by class, so each gets its share
     for fold in np.unique(folds[sample]):
         is_out = folds[sample] == fold
         if not is_out.all():
@@ -1338,8 +1339,8 @@ def _losses(
     "ranking" looks at as many rows as a query typically has classmates, and "nearest" at a few.
     """
     partitions = labels.partitions(options.rng)
-    likeness = sum(classes[queries, None] == classes[candidates] for classes in partitions)
-    likeness = likeness / len(partitions)
+    are_alike = [classes[queries, None] == classes[candidates] for classes in partitions]
+    likeness = np.mean(are_alike, axis=0)
     most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
     k = int(np.median(likeness.sum(axis=1)).clip(1, most))
     values, axes = np.linalg.eigh(F)
@@ -1435,7 +1436,7 @@ _POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of m
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
-_COLUMN_ROWS = 1280  # of a sample that weighs them; with fewer, faint columns are missed
+_COLUMN_ROWS = 1536  # of a sample that weighs them; with fewer, faint columns are missed
 _CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
 _COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further standard error,
 _COLUMN_LIMIT = 0.3  # up to this in a round
@@ -1487,10 +1488,8 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares = sum(
-                (E[nth] - own) ** 2 for nth in near.swapaxes(0, 1)
-            )  # (kind, anchor, column)
-            shares /= shares.sum(axis=2, keepdims=True)
+            shares: Any = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))
+            shares /= shares.sum(axis=2, keepdims=True)  # (kind, anchor, column)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
         if len(gain):
@@ -1539,7 +1538,7 @@ def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Star
     return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
 
 
-def _inside_gain(Y: _Array, F: _Array, whole: float) -> float:
+def _inside_gain(Y: _Array, F: _Array, whole: Any) -> float:
     """Return the factor by which F must grow, lest the rest of the `whole` variance drown it."""
     inside = Y.T @ _less_its_mean(Y) / len(Y)
     outside = whole - np.trace(inside)
@@ -1632,7 +1631,7 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
     return E[pairs[:, 0]] - E[pairs[:, 1]]
 
 
-def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
+def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     """Return the chance that one of the first pairs is no farther than one of the second."""
     P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
     Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
@@ -2211,8 +2210,8 @@ def _accurate_distances(both: Any, n: int, terms: list[tuple[int, Any]]) -> _Arr
     for piece in _pieces(len(doubtful), _PIECE_ENTRIES * (n + m) // (both.size + 1)):
         i, j = divmod(doubtful[piece], m)
         differences = both[i] - both[n + j]
-        D[i, j] = sum(sign * ((differences @ A) ** 2).sum(axis=1) for sign, A in terms).clip(0)
-    return D
+        D[i, j] = sum(sign * ((differences @ A) ** 2).sum(axis=1) for sign, A in terms)
+    return D.clip(0, out=D)
 
 
 # ---- Factors and reports, the same in both modules

@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.5.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.6.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -77,7 +77,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -180,8 +180,7 @@ def fit(
         units, rather than the Euclidean distance. "nearest" then also weighs each column
         by how clearly it parts the classes.
     n_jobs : int, optional
-        Threads for the neighbour search and for blocks; -1 is every core. It never changes
-        the result.
+        Threads for the neighbour search; -1 is every core. It never changes the result.
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
@@ -356,8 +355,8 @@ def solve(
     rank : int, optional
         p, lowered to d if it is larger; d by default.
     solver : {"batch", "online"}
-        "batch" takes all pairs at once. "online" is section 3.3, a pair at a time, and
-        solves problem (3) only.
+        "batch" takes all pairs at once, and is exact. "online" is section 3.3, a pair at a
+        time. It solves problem (3) only, and may stop up to 10% above its optimum.
     loss : {"squared_hinge", "hinge"}
         Problem (3) with its slacks eliminated, or problem (7).
     regularizer : {"frobenius", "logdet", "trace"} or callable
@@ -641,8 +640,8 @@ def _random_pairs(X: _Array, y: _Array, rng: _Rng) -> _Pairs:
     anchors, classmates, others = _random_triplets(y, _PAPER_PAIRS, rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
     Z = X[anchors] - X[np.where(similar, classmates, others)]
-    targets = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
-    return _Pairs(Z, np.where(similar, 1.0, -1.0), np.where(similar, *targets))
+    near, far = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
+    return _Pairs(Z, np.where(similar, 1.0, -1.0), np.where(similar, near, far))
 
 
 def _random_start(d: int, p: int, rng: _Rng) -> _Array:
@@ -1118,7 +1117,7 @@ _POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of m
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
-_COLUMN_ROWS = 1280  # of a sample that weighs them; with fewer, faint columns are missed
+_COLUMN_ROWS = 1536  # of a sample that weighs them; with fewer, faint columns are missed
 _CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
 _COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further standard error,
 _COLUMN_LIMIT = 0.3  # up to this in a round
@@ -1170,10 +1169,8 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares = sum(
-                (E[nth] - own) ** 2 for nth in near.swapaxes(0, 1)
-            )  # (kind, anchor, column)
-            shares /= shares.sum(axis=2, keepdims=True)
+            shares: Any = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))
+            shares /= shares.sum(axis=2, keepdims=True)  # (kind, anchor, column)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
         if len(gain):
@@ -1327,7 +1324,7 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
     return E[pairs[:, 0]] - E[pairs[:, 1]]
 
 
-def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> float:
+def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     """Return the chance that one of the first pairs is no farther than one of the second."""
     P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
     Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
@@ -1423,8 +1420,8 @@ def _scatter(Z: _Array) -> tuple[_Array, _Array]:
 
 # ---- From the public functions to the solvers
 
-_BATCH_TOL = 1e-5  # of `solve`; it then ends within about 0.01% of the optimum,
-_ONLINE_TOL = 3e-3  # and online within about 2%, beyond which that solver only creeps
+_BATCH_TOL = 1e-5  # of `solve`, which then ends within about 0.01% of the optimum
+_ONLINE_TOL = 3e-3  # ends 1% above it, or 10% at a large gamma; with less, the steps only creep
 _PAPER_GAMMA = 1000.0  # the paper gives none; values from 100 up serve alike
 _PAPER_TOL = 0.01  # the pairs are only a sample
 
@@ -2101,7 +2098,7 @@ def _check_targets(targets: Any, sign: _Array) -> _Array:
     """Return one target for each pair."""
     b = _floats(_check_array(targets, "targets", 1))
     if len(b) == 2 and (isinstance(targets, tuple) or len(sign) != 2):
-        b = np.where(sign > 0, *b)
+        b = np.where(sign > 0, b[0], b[1])
     _require(len(b) == len(sign), "targets", f"(near, far) or of length {len(sign)}", len(b))
     _require(b.min() >= 0, "targets", "distances of at least 0", b.min())
     return b

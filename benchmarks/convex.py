@@ -3,7 +3,6 @@
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from sklearn.preprocessing import scale
@@ -74,14 +73,12 @@ def race(X: np.ndarray, y: np.ndarray, block: int, settings: Settings) -> dict[s
     solvers: dict[str, dict[str, Any]] = {
         "Batch": {},
         "Per pair": {"solver": "online"},
-        "Per pair, in blocks": {"solver": "online", "block_size": block, "n_jobs": 1},
-        "Blocks on two threads": {"solver": "online", "block_size": block, "n_jobs": 2},
+        "Per pair, in blocks": {"solver": "online", "block_size": block},
     }
     for name, options in solvers.items():
         solve = partial(smml.solve, *task[:3], gamma=task[3], **options)
-        with mock.patch.object(smml, "_THREAD_WORK", 0):  # smml itself would not use threads here
-            solve(callback=lambda progress: True)  # compiles off the clock
-            (U, w), seconds = timed(solve)
+        solve(callback=lambda progress: True)  # compiles off the clock
+        (U, w), seconds = timed(solve)
         record(name, U, w, seconds)
     return cells
 

@@ -1,4 +1,4 @@
-"""Given triplets and pairs: how many it takes, and triplets that were mined or clicked.
+"""Given triplets and pairs: how many it takes, and each way of making them.
 
 SMML and ITML get the two pairs of each triplet. Every figure is a loss in per cent.
 """
@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.metrics.pairwise import euclidean_distances
-from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
 import ldmlt
@@ -27,15 +25,14 @@ from benchmarks.measure import (
     unlearned,
 )
 from benchmarks.methods import as_pairs
+from benchmarks.ways import WAYS, mined, random_triplets
 
 COUNTS = (10, 30, 100, 300, 1000, 3000)
 JUDGED = ("crabs", "penguins", "wine", "wdbc", "heart", "vehicle", "satimage", "digits")
-MINED = ("satimage", "letter", "texture", "vehicle", "waveform", "digits")
+TABLES = ("satimage", "letter", "texture", "vehicle", "waveform", "digits")
 MOST_ROWS = 800  # of a judged set, half of them to test
+MOST_TABLE_ROWS = 2000
 DRAWS = 2
-TRIPLETS = 3000  # that are mined
-LOOK_ALIKES = 5  # a mined dissimilar row is one of so many that are nearest to the anchor
-SHOWN = 10  # rows that a search shows
 
 NOTHING = "No learning"
 ITML = "metric-learn ITML, given pairs"
@@ -50,15 +47,11 @@ def our_losses(fold: Fold, triplets: np.ndarray, loss: Callable[[Fold], float]) 
     return [loss(fold.mapped(partial(ldmlt.transform, M=M))) for M in metrics]
 
 
-def random_triplets(fold: Fold, count: int) -> np.ndarray:
-    return ldmlt.select_triplets(fold.X, fold.y, strategy="random", n_triplets=count)
-
-
 # ---- From ten judgements to three thousand
 
 
-def halves(data: Dataset, seed: int) -> Fold:
-    rows = np.random.default_rng(seed).permutation(len(data.y))[:MOST_ROWS]
+def halves(data: Dataset, seed: int, most: int = MOST_ROWS) -> Fold:
+    rows = np.random.default_rng(seed).permutation(len(data.y))[:most]
     return data.fold(*np.array_split(rows, 2))
 
 
@@ -110,46 +103,17 @@ def growth(catalog: Catalog, settings: Settings) -> None:
         plot(dict(zip(names, means, strict=True)), settings.plot)
 
 
-# ---- Triplets that are not drawn at random
+# ---- Each way of making them
 
 
-def mined_triplets(fold: Fold) -> np.ndarray:
-    """Give random anchors any classmate, and a look-alike from another class."""
-    triplets = random_triplets(fold, TRIPLETS)
-    anchors, Z = triplets[:, 0], fold.prepared(None).X
-    D = np.where(fold.y[anchors, None] == fold.y, np.inf, euclidean_distances(Z[anchors], Z))
-    nth = np.random.default_rng(0).integers(LOOK_ALIKES, size=TRIPLETS)
-    triplets[:, 2] = D.argsort()[np.arange(TRIPLETS), nth]
-    return triplets
-
-
-def clicked_triplets(fold: Fold) -> np.ndarray:
-    """Take both the right and the wrong row from the few that a search on z-scores shows."""
-    rng = np.random.default_rng(0)
-    search = NearestNeighbors(n_neighbors=SHOWN).fit(fold.prepared(None).X)
-    triplets = []
-    for anchor, shown in enumerate(search.kneighbors(return_distance=False)):
-        right = shown[fold.y[shown] == fold.y[anchor]]
-        wrong = shown[fold.y[shown] != fold.y[anchor]]
-        if len(right) and len(wrong):
-            triplets += [(anchor, rng.choice(right), rng.choice(wrong)) for _ in range(3)]
-    return np.array(triplets)
-
-
-MAKERS: dict[str, Callable[[Fold], np.ndarray]] = {
-    "Clicks": clicked_triplets,
-    "Mined negatives": mined_triplets,
-    "The paper's boundary triplets": lambda fold: ldmlt.select_triplets(fold.X, fold.y),
-}
-
-
-def tables(catalog: Catalog) -> Iterator[list[Any]]:
-    folds = [data.random_fold(0) for data in catalog.each(MINED)]
-    nothing = np.array([unlearned([fold], error) for fold in folds])
-    for name, make in MAKERS.items() if folds else ():
+def by_way(catalog: Catalog, loss: Callable[[Fold], float]) -> Iterator[list[Any]]:
+    folds = [halves(data, 0, MOST_TABLE_ROWS) for data in catalog.each(TABLES)]
+    for name, make in WAYS.items() if folds else ():
         progress(name)
-        errors = np.array([our_losses(fold, make(fold), error) for fold in folds])
-        yield [name, nothing.mean(), *errors.mean(axis=0), np.max(errors - nothing[:, None])]
+        judged = list(map(make, folds))
+        nothing = np.array([unlearned([fold], loss) for fold, _ in judged])
+        ours = np.array([our_losses(fold, triplets, loss) for fold, triplets in judged])
+        yield [name, nothing.mean(), *ours.mean(axis=0), np.max(ours - nothing[:, None])]
 
 
 def embeddings(catalog: Catalog) -> Iterator[list[Any]]:
@@ -159,14 +123,15 @@ def embeddings(catalog: Catalog) -> Iterator[list[Any]]:
         if data.name == "banking77":  # its rows are sorted by class; django's queries come first
             test = np.random.default_rng(0).permutation(test)
         fold = data.fold(train, test)
-        losses = our_losses(fold, mined_triplets(fold), missed_matches)
+        losses = our_losses(*mined(fold), missed_matches)
         yield [data.name, unlearned([fold], missed_matches), *losses]
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """given triplets and pairs beside ITML, and mined or clicked ones"""
+    """given triplets and pairs beside ITML, and each way of making them"""
     with threadpool_limits(1):
         growth(catalog, settings)
         head = ["", NOTHING, *OURS]
-        table("Tables: mean 5-NN error in %", [*head, "Most harm to a set"], tables(catalog))
+        for title, loss in ("5-NN error in %", error), ("search loss", missed_precision):
+            table(f"Tables: mean {title}", [*head, "Most harm to a set"], by_way(catalog, loss))
         table("Mined negatives: 100 less the mean average precision", head, embeddings(catalog))

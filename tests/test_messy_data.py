@@ -119,6 +119,14 @@ def test_one_huge_cell_does_little_harm(fit, d, share):
 
 
 @from_labels
+def test_a_code_that_only_one_class_has_gives_its_column_no_weight(fit):
+    X, y = hidden_classes(n=600)
+    X[np.flatnonzero(y == 0)[:40], 5] = -9999
+    weights = fit(X, y).diagonal()
+    assert weights[5] < 2.5 * np.median(weights)
+
+
+@from_labels
 def test_with_a_code_in_every_column_a_fit_is_no_worse_than_z_scores(fit, rng):
     y = np.arange(1600) % 10
     X = rng.normal(size=(1600, 16)) + 1.2 * rng.normal(size=(10, 16))[y]
@@ -212,6 +220,15 @@ def test_a_rare_class_is_not_sampled_away(fit, rng):
 
 
 @from_labels
+def test_each_of_several_rare_classes_raises_its_own_column(fit, rng):
+    y = np.r_[np.repeat(np.arange(4), 60), np.full(100_000, 4)]
+    X = rng.normal(size=(len(y), 12))
+    X[np.arange(240), y[:240]] = 4.5 + 0.3 * rng.normal(size=240)
+    weights = column_weights(fit, X, y)
+    assert weights[:4].min() > 2 * np.median(weights[4:])
+
+
+@from_labels
 def test_matching_pairs_are_learned_beside_one_large_class(fit, rng):
     X, y, missed = matching_pairs(300, np.repeat([0.1, 1.5], [5, 15]), rng)
     M = fit(np.r_[X, rng.normal(size=(3000, 20))], np.r_[y, np.full(3000, 300)])
@@ -247,10 +264,11 @@ def test_redundant_or_odd_rows_and_columns_cost_little(fit, kind):
 
 
 @labelled
-def test_near_copies_do_not_stop_learning(fit, rng):
+@pytest.mark.parametrize(("n", "count"), [(300, 12), (60, 18)])
+def test_near_copies_do_not_stop_learning(fit, n, count, rng):
     X, y = hidden_classes()
-    copies = np.repeat(X, 12, axis=0) + 0.01 * rng.normal(size=(3600, 8))
-    assert nn_error(X, y, fit(copies, np.repeat(y, 12))) < nn_error(X, y) / 2
+    copies = np.repeat(X[:n], count, axis=0) + 0.01 * rng.normal(size=(n * count, 8))
+    assert nn_error(X, y, fit(copies, np.repeat(y[:n], count))) < nn_error(X, y) / 2
 
 
 @friendly

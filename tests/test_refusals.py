@@ -69,7 +69,7 @@ def test_bad_rows(name):
         (X0 + 1j, "complex"),
         (X0[:, 0], r"2-D.*\(30,\)"),
         (X0[:, :, None], "2-D"),
-        ([[1, 2], [3]], "2-D"),
+        ([[1, 2], [3]], "2-D|inhomogeneous"),
         (X0[:0], "empty|length 0"),
         (X0[:, :0], "empty"),
     ):

@@ -168,16 +168,17 @@ def test_the_code_that_both_modules_hold_is_identical():
         return {node.name: ast.get_source_segment(text, node) for node in nodes}
 
     ours, theirs = definitions(ldmlt), definitions(smml)
-    own = {"fit", "transform", "_Progress", "_Plan", "_algorithm_1", "_fit_given"}
+    own = {"fit", "transform", "_Progress", "_Labels", "_Options", "_check_options", "_run"}
+    own |= {"_fit_given", "_with_directions", "_rescaled", "_in_callers_units"}
     twins = ours.keys() & theirs.keys() - own
     assert own <= ours.keys() & theirs.keys()
-    assert {"components", "_jit", "_keep_least", "_start_from_pairs", "_check_array"} <= twins
+    assert {"components", "_jit", "_keep_least", "_closed_form", "_check_array"} <= twins
     assert [name for name in twins if ours[name] != theirs[name]] == []
 
 
 def test_the_sections_that_both_modules_hold_have_the_same_constants():
     ours, theirs = (
-        re.findall(r"^# ---- [^\n]*in both modules\n.*?(?=^# ---- )", text, re.M | re.S)
+        re.findall(r"^# ---- [^\n]*in both modules\n.*?(?=^# (?:----|====))", text, re.M | re.S)
         for text in (Path(module.__file__).read_text() for module in (ldmlt, smml))
     )
     assert ours and ours == theirs
