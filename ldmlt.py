@@ -37,6 +37,8 @@ The file has four parts. ``fit(X, y, **PAPER)`` runs part 2. The default `fit` d
        once; the check on held-out rows; other kinds of labels; given triplets; streams.
     4. Plumbing: scales, samples, neighbours and input checks.
 
+A section marked "both modules" stands word for word in smml.py too.
+
 Symbols
     X      (n, d) one sample a row      M      (d, d) the metric, L'L in `components`
     rho    the margin                   alpha  the learning rate, in (0, 1)
@@ -47,6 +49,7 @@ Symbols
     D      squared distances            P, Q   those to similar and to dissimilar rows
     Theta  (n,) each row's disorder     tau    its sum
     N      triplets in a cycle          y      class labels, in place of the paper's matrix S
+    Sp, Sq sums of pp' and of qq'       T      the root of what block steps make of I
 
     `rows` are row numbers, and `scale` is what the columns of X are divided by. A `block`
     is many triplets, and a `piece` is a slice that bounds the time or memory of one call.
@@ -196,8 +199,8 @@ def fit(
         The power to which the learned metric is raised, relative to its start: 0 is no
         learning, and 1 the metric as learned. By default "nearest" and "ranking" keep the
         columns' weights, and let held-out rows choose the power of the rest; a UserWarning says
-        if that is 0. An `init` then comes back unchanged unless those rows gain. With the other
-        strategies the default is 1.
+        if that is 0. An `init` then comes back unchanged unless those rows gain. Too few rows to
+        hold out get 0.4. With the other strategies the default is 1.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
@@ -208,8 +211,8 @@ def fit(
         The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
     max_iter : int, optional
-        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 4,
-        or 2 where the fit goes on from the ones that held-out rows have judged.
+        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 2
+        after the check on held-out rows, whose own cycles are not counted, and otherwise 4.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
@@ -236,8 +239,6 @@ def fit(
         most 384 leading directions, and outside them only weigh the columns. With an `init`
         they learn in all directions.
     """
-    if sparse.issparse(X):
-        raise TypeError("X is sparse: pass X.toarray(), or keep it sparse with fit_compressed")
     data = _check_table(X)
     options = _check_options(
         strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
@@ -677,14 +678,10 @@ def _one_pass(
     return M if _is_between(M, 1) else start, updates
 
 
-def _is_between(M: _Array, top: float) -> bool:
+def _is_between(M: _Array, top: float) -> Any:
     """Tell whether 0 < M < top * I."""
-    return _is_definite(M) and _is_definite(top * np.eye(len(M)) - M)
-
-
-def _is_definite(A: _Array) -> bool:
     try:
-        return bool(np.linalg.cholesky(A).diagonal().min() > 0)
+        return np.isfinite(np.linalg.cholesky([M, top * np.eye(len(M)) - M])).all()
     except np.linalg.LinAlgError:
         return False
 
@@ -1093,7 +1090,7 @@ _CYCLES = 4  # fewer let wrong labels pass the check
 _CYCLES_AFTER_CHECK = 2  # on all rows, going on from what the check has learned
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
-_MEMORY = 0.5  # the power of a metric that further cycles go on from, lest they fit noise
+_RESTART_POWER = 0.5  # of a metric that further cycles go on from, lest they fit noise
 _SAMPLE_ROWS = 1152  # of a cycle, whose search costs their square,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
 
@@ -1110,17 +1107,19 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     Y = start.coordinates(Z)
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
-    chosen = 1.0
+    # A caller's strength raises both F and the weights, at the very end. Without one, the check
+    # chooses a power for F alone: the weights have passed a test of their own.
+    power_of_F = 1.0
     earlier = None
-    if options.strength is None:  # the weights have passed a test of their own, and stay
-        chosen, earlier = _held_out_strength(Y, labels, start.R is not None, options)
+    if options.strength is None:
+        power_of_F, earlier = _held_out_strength(Y, labels, start.R is not None, options)
     count = options.max_iter or (_CYCLES if earlier is None else _CYCLES_AFTER_CHECK)
     cycles = _cycles(Y, labels, earlier, count, options)
 
     def result(F: _Array) -> Any:
         if start.U is not None and start.R is None:
-            F = F * _inside_gain(Y, F, np.mean(weights**2))
-        return _in_callers_units(start, weights, _raised(F, chosen), options.strength)
+            F = F * _inside_gain(Y, F, np.mean(weights**2))  # Z's variance: 1 before the weights
+        return _in_callers_units(start, weights, _raised(F, power_of_F), options.strength)
 
     def tau(F: _Array) -> int:
         sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
@@ -1139,15 +1138,16 @@ def _cycles(
 ) -> _Cycles:
     """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
 
-    That mean is the metric that is least far from all the cycles' by equation (5). The cycles
-    start from I, or from an `earlier` metric. Their samples have a `share` of the usual size.
+    It is the harmonic mean, which is least far from all the cycles' metrics by equation (5). The
+    cycles start from I, or from an `earlier` metric. Their samples have a `share` of the usual
+    size. R is the root of the current metric, so it takes half of any power.
     """
-    R = np.eye(Y.shape[1]) if earlier is None else _power(earlier, _MEMORY / 2)
+    R = np.eye(Y.shape[1]) if earlier is None else _power(earlier, _RESTART_POWER / 2)
     size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(R)))
     sum_of_inverses = np.zeros_like(R)
     for cycle in range(1, count + 1):
         if cycle > _CYCLES:  # so that more cycles average more samples, but move no farther
-            R = _power(R @ R.T, _MEMORY / 2)
+            R = _power(R @ R.T, _RESTART_POWER / 2)
         blocks = []
         for sample in labels.samples(size, options.rng, options.strategy):
             blocks.append(_near_triplets(_product(Y[sample.rows], R), sample, options.n_jobs))
@@ -1170,14 +1170,15 @@ _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direc
 _PARTS = 8  # small steps that stand for the exponential, to a few per cent
 
 
-def _block_steps(blocks: list[_Block], alpha: float) -> _Cycles:
-    """Step on all the triplets, again and again. Yield T: the new metric on the rows is T T'."""
+def _block_steps(blocks: list[_Block], alpha: float) -> Iterator[tuple[_Array, int]]:
+    """Step on all the triplets, again and again. Yield the root T so far, and the updates."""
     T = np.eye(blocks[0].E.shape[1])
     while True:
         sums: Any = 0
         updates = 0
         for E, anchors, near in blocks:
-            weights, violated = _weigh_triplets(_lengths(E, anchors, near), near != anchors)
+            D = _squared_distances(E, anchors, near)
+            weights, violated = _weigh_triplets(D, near != anchors)
             sums += E.T @ _sum_differences(E, anchors, near, weights)
             updates += violated
         Sp, Sq = _floats(sums)
@@ -1194,15 +1195,16 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     ``M^-1 = I + eta (Sp - Sq)``. The rest is not in the paper. One eta would be too large for a
     direction that many triplets share, and too small for the others. So each direction is
     measured against its own scatter in ``S = (Sp + Sq) / 2``, which turns Sp - Sq into a G with
-    eigenvalues between -2 and 2. Many small steps (6) on G then multiply up to
-    ``M = exp(-2 alpha G)``, which is always definite.
+    eigenvalues between -2 and 2. To first order a small step (6) is ``M = I - eta G``, and many
+    of them multiply up to ``M = exp(-2 alpha G)``, which is always definite.
     """
     Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _NEGLIGIBLE))  # only the shapes count
     scatter, axes = np.linalg.eigh((Sp + Sq) / 2)
     scatter = scatter.clip(0)  # rounding may have left one below
     scatter += _FLOOR + _FLOOR_SHARE * scatter.mean()
 
-    # G and T are written along the axes of S. The last line turns T back.
+    # G and T are written along the axes of S, and the last line turns T back. The whitening is
+    # not undone: it only gives each direction its own eta.
     whitening = axes / np.sqrt(scatter)
     G = whitening.T @ (Sp - Sq) @ whitening
     T = np.linalg.matrix_power(np.eye(len(G)) - alpha * G / _PARTS, _PARTS)  # near exp(-alpha G)
@@ -1210,7 +1212,7 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     return axes @ T
 
 
-def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, Any]:
+def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
     """Return the size of the loss's slope in each distance, and how many anchors miss the margin.
 
     Algorithm 1 tests ``q'Mq - p'Mp < rho``. Here that test is soft. With P and Q an anchor's
@@ -1224,15 +1226,16 @@ def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, Any]:
     So an anchor counts for little once its margin is met, and for little if it is hopeless.
     The second term goes on drawing similar rows in; its factor `right` is held fixed.
 
-    The unit is the mean distance to the nearer kind of rows, so an anchor far from its class
-    looks hopeless. But a caller's triplet, which has one row of each kind, is meant however far
-    from met it starts. Its unit lies between its two distances, and it is less evidence.
+    The unit is the mean distance to the nearer kind of rows, but at least `_LEAST_UNIT`. So an
+    anchor far from its class looks hopeless. But a caller's triplet, which has one row of each
+    kind (k is 1), is meant however far from met it starts. Its unit lies between its two
+    distances, and it is less evidence.
     """
     k = D.shape[1]
-    mean_P, mean_Q = D.sum(axis=1) / found.sum(axis=1).clip(1)
+    mean_P, mean_Q = D.sum(axis=1) / is_neighbour.sum(axis=1).clip(1)
     unit = (mean_P + mean_Q) / 2 if k == 1 else mean_P.clip(_LEAST_UNIT * mean_Q, mean_Q)
     unit[unit == 0] = np.inf  # copies teach nothing
-    P, Q = np.where(found, D / unit, np.inf)
+    P, Q = np.where(is_neighbour, D / unit, np.inf)
     pro = np.exp(-P / _SOFTNESS)
     contra = np.exp((_MARGIN - Q) / _SOFTNESS)
     all_pro = pro.sum(axis=0) + _NEGLIGIBLE
@@ -1245,7 +1248,7 @@ def _weigh_triplets(D: _Array, found: _Array) -> tuple[_Array, Any]:
 
 
 @_jit
-def _lengths(E: _Array, anchors: _Array, near: _Array) -> _Array:
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
     """Return the squared distance from each anchor of a block to each of its near rows."""
     D = np.empty(near.shape)
     for place, j in np.ndenumerate(near):
@@ -1286,7 +1289,11 @@ _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labe
 def _held_out_strength(
     Y: _Array, labels: _Labels, is_resumed: bool, options: _Options
 ) -> tuple[float, _Array | None]:
-    """Learn without each fold; return the strength that serves the folds, and their mean metric."""
+    """Learn without one fold, and then others, until enough queries have been scored.
+
+    Returns the strength that serves those queries, and the runs' mean metric. The columns'
+    weights and U have seen the held-out rows; only F is judged.
+    """
     losses = np.empty((0, len(_STRENGTHS)))  # a row for each query
     inverses = []
     for taught, queries, candidates in _folds(labels, options.rng):
@@ -1343,10 +1350,9 @@ def _losses(
     likeness = np.mean(are_alike, axis=0)
     most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
     k = int(np.median(likeness.sum(axis=1)).clip(1, most))
-    values, axes = np.linalg.eigh(F)
     losses = []
     for strength in _STRENGTHS:
-        R = axes * values ** (strength / 2)
+        R = _power(F, strength / 2)
         D = _pairwise(_product(Y[queries], R), _product(Y[candidates], R))
         is_near = np.partition(D, k - 1)[:, [k - 1]] >= D
         losses.append((1 - likeness.mean(axis=1, where=is_near)) ** 2)
@@ -1463,9 +1469,9 @@ class _Start(NamedTuple):
 
 
 def _tame(Z: Any) -> Any:
-    """Bring rescaled rows, in place, to a typical length of 1, with wild values put at the centre.
+    """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
 
-    Float32 then holds them, and nothing later need guard against a huge cell.
+    Nothing later need then guard against a huge cell. Z itself is overwritten.
     """
     squares = (Z * Z).sum(axis=1)
     if squares.any():
@@ -1509,12 +1515,6 @@ def _beyond(evidence: _Array, chance: float) -> _Array:
     return evidence - evidence.clip(-chance, chance)
 
 
-def _direction_count(X: _Array, most: int) -> int | None:
-    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
-    n, d = X.shape
-    return most if d > min(n, most) else None
-
-
 def _parted(A: _Array, classes: _Array) -> _Array:
     """Centre rows that are sorted by class, and move the classes apart."""
     _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
@@ -1539,7 +1539,10 @@ def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Star
 
 
 def _inside_gain(Y: _Array, F: _Array, whole: Any) -> float:
-    """Return the factor by which F must grow, lest the rest of the `whole` variance drown it."""
+    """Return the factor by which F must grow, lest the distance outside U drown it.
+
+    `whole` is the rows' variance in all directions, and Y holds the part inside U.
+    """
     inside = Y.T @ _less_its_mean(Y) / len(Y)
     outside = whole - np.trace(inside)
     return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
@@ -1600,7 +1603,7 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
         return 1
     met = []  # after each step, 1 for each held-out triplet that is met
     for T, _ in islice(_block_steps([_given_block(E, taught)], alpha), _MOST_STEPS):
-        P, Q = _lengths(*_given_block(_product(E, T), held_out))
+        P, Q = _squared_distances(*_given_block(_product(E, T), held_out))
         met.append(1.0 * (P < Q).ravel())
     shortfall = np.transpose(max(met, key=np.mean) - met)
     is_about_best = shortfall.mean(axis=0) <= _ERRORS_FOR_STEPS * _standard_error(shortfall)
@@ -1894,8 +1897,10 @@ def _dense_start(X: _Array, init: Any, standardize: bool, options: _Options) -> 
     if init is not None:
         scale, C = _check_init(init, _scale(X, options))
         return _Start(scale, _definite_root(C))
-    scale = _scale(X, options) if standardize else np.ones(X.shape[1])
-    return _Start(scale, rank=_direction_count(X, _MOST_DIRECTIONS), weighs_columns=standardize)
+    n, d = X.shape
+    scale = _scale(X, options) if standardize else np.ones(d)
+    rank = _MOST_DIRECTIONS if d > min(n, _MOST_DIRECTIONS) else None
+    return _Start(scale, rank=rank, weighs_columns=bool(standardize))
 
 
 def _compressed_start(d: int, basis: Any, init: Any) -> _Start:
@@ -1994,7 +1999,7 @@ def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     """
     scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    scale[is_flat] = _by_column(np.ptp, X[:, is_flat])
+    scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
     return scale
 
 
@@ -2056,8 +2061,8 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
-_ROUNDING = 1e-6  # of a distance in float32, for each column, as a share of the row's norm
-_NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
+_ROUNDING = 1e-6  # of a squared distance in float32, for each column, as a share of the row's own
+_NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
 _NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
@@ -2109,7 +2114,8 @@ def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
 def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
     """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
 
-    By default every row is an anchor. Those that can make no triplet are left out.
+    The result lists those rows, and so stands for all the triplets that they make. By default
+    every row is an anchor. Those that can make no triplet are left out.
     """
     if anchors is None:
         anchors = np.arange(len(E))
@@ -2126,7 +2132,7 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
         similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
-    near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
+    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
 
@@ -2275,6 +2281,7 @@ _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, 
 _NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
+_SPARSE = "if it is wide its TruncatedSVD; ldmlt.fit_compressed keeps it sparse"
 _WIDE = "for more, use ldmlt.fit_compressed"
 _APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
@@ -2290,9 +2297,7 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(
-            f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide"
-        )
+        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or {_SPARSE}")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
@@ -2308,9 +2313,9 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
 def _as_numbers(value: Any) -> _Array:
     """Convert what is surely a real number, and make NaN of what is missing."""
     is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
-    dtypes = set(value.dtypes) if is_dataframe else set()
-    if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-        return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
+    gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
+    if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
+        return value.to_numpy(float, na_value=np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         types = set(map(type, array.flat))
@@ -2358,8 +2363,10 @@ def _check_names(**tables: Any) -> None:
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels as Python objects, none of them missing."""
-    labels = np.ma.filled(np.asanyarray(y, object), np.nan)
-    holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
+    labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
+    if labels.size and hasattr(labels.flat[0], "__dlpack__"):  # each label is an array or a tensor
+        labels = np.stack(y).astype(object)
+    holds_lists = labels.size and isinstance(labels.flat[0], list | set)
     allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
     _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
     labels = labels.ravel()
@@ -2416,12 +2423,8 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     if groups is None:
         return np.arange(n)
     codes = _encode(_check_labels(groups, n, "groups"))
-    some_group = np.empty(classes.max() + 1, int)  # of each class
-    some_group[classes] = codes[rows]
-    if np.all(some_group[classes] == codes[rows]):
-        raise ValueError(
-            "no class lies in two groups, but similar rows must come from other groups"
-        )
+    if len(set(zip(classes, codes[rows], strict=True))) == len(set(classes)):
+        raise ValueError("no class lies in two groups, but similar rows must come from two")
     return codes
 
 
@@ -2615,15 +2618,11 @@ def _check_chunks(chunks: Any, check: Any, is_labelled: bool) -> Iterator[tuple[
     for number, chunk in enumerate(chunks):
         is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2
         _require(is_pair or not is_labelled, "chunks", "an iterable of (X, y) pairs", type(chunk))
-        table = chunk[0] if is_labelled else chunk
-        if np.shape(table)[:1] == (0,):
+        table, labels = chunk if is_labelled else (chunk, ())
+        if np.shape(table)[:1] == (0,) and not len(labels):
             continue
         X = check(table, f"chunk {number}: X")
-        y = (
-            _check_labels(chunk[1], X.shape[0], f"chunk {number}: y")
-            if is_labelled
-            else np.empty(0)
-        )
+        y = _check_labels(labels, X.shape[0] if is_labelled else 0, f"chunk {number}: y")
         _check_names(**{"an earlier chunk": first, f"chunk {number}": table})
         if first is not None and X.shape[1] != np.shape(first)[1]:
             raise ValueError(f"chunk {number} has {X.shape[1]} columns, unlike an earlier chunk")

@@ -33,6 +33,8 @@ on other pairs, and gives it to another solver: it is `_fit_nearest`, at the top
     3. Beyond the paper: the default pairs, the batch solver for (3) and (7), and given pairs.
     4. Plumbing: scales, samples, neighbours and input checks.
 
+A section marked "both modules" stands word for word in ldmlt.py too.
+
 Symbols
     Z      (m, d) the pairs' differences     M      U diag(w) U', the metric
     U      (d, p) orthonormal columns        w      (p,) its eigenvalues, at least 0
@@ -1144,9 +1146,9 @@ class _Start(NamedTuple):
 
 
 def _tame(Z: Any) -> Any:
-    """Bring rescaled rows, in place, to a typical length of 1, with wild values put at the centre.
+    """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
 
-    Float32 then holds them, and nothing later need guard against a huge cell.
+    Nothing later need then guard against a huge cell. Z itself is overwritten.
     """
     squares = (Z * Z).sum(axis=1)
     if squares.any():
@@ -1188,12 +1190,6 @@ def _standard_error(values: _Array) -> _Array:
 def _beyond(evidence: _Array, chance: float) -> _Array:
     """Keep only the part of some evidence that lies beyond chance, on either side of 0."""
     return evidence - evidence.clip(-chance, chance)
-
-
-def _direction_count(X: _Array, most: int) -> int | None:
-    """Return how many directions to look for, or None if X is narrow enough to learn in all."""
-    n, d = X.shape
-    return most if d > min(n, most) else None
 
 
 def _parted(A: _Array, classes: _Array) -> _Array:
@@ -1488,14 +1484,16 @@ def _start_for(
     X: _Array, init: Any, standardize: bool, is_paper: bool, options: _Options
 ) -> _Start:
     """Take as M0 a caller's `init`, the columns' scale, or the Euclidean distance."""
-    scale = np.ones(X.shape[1])
+    n, d = X.shape
+    scale = np.ones(d)
     if standardize or init is not None:
         scale = _by_column(np.std, X) if is_paper else _starting_scale(X, options.rng)
     if init is not None:
         scale, C = _check_init(init, scale)
         return _Start(scale, components(C).T)
-    rank = _direction_count(X, max(_MOST_DIRECTIONS, options.rank or 0))
-    return _Start(scale, rank=rank, weighs_columns=standardize)
+    most = max(_MOST_DIRECTIONS, options.rank or 0)
+    rank = most if d > min(n, most) else None
+    return _Start(scale, rank=rank, weighs_columns=bool(standardize))
 
 
 def _rescaled(X: _Array, scale: _Array) -> _Array:
@@ -1542,7 +1540,7 @@ def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     """
     scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    scale[is_flat] = _by_column(np.ptp, X[:, is_flat])
+    scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
     return scale
 
 
@@ -1604,8 +1602,8 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
-_ROUNDING = 1e-6  # of a distance in float32, for each column, as a share of the row's norm
-_NEAR_COPY = 0.03  # a classmate within this share of the distance to other classes is a copy
+_ROUNDING = 1e-6  # of a squared distance in float32, for each column, as a share of the row's own
+_NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
 _LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
 _NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
@@ -1657,7 +1655,8 @@ def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
 def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
     """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
 
-    By default every row is an anchor. Those that can make no triplet are left out.
+    The result lists those rows, and so stands for all the triplets that they make. By default
+    every row is an anchor. Those that can make no triplet are left out.
     """
     if anchors is None:
         anchors = np.arange(len(E))
@@ -1674,7 +1673,7 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
         similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
-    near = np.dstack(_map(search, _pieces(len(anchors), _LANES), n_jobs))
+    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
 
@@ -1789,6 +1788,7 @@ _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, 
 _NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
+_SPARSE = "if it is wide its TruncatedSVD; ldmlt.fit_compressed keeps it sparse"
 _WIDE = "for more, use ldmlt.fit_compressed"
 _APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
@@ -1804,9 +1804,7 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(
-            f"{name} is sparse: pass {name}.toarray(), or its TruncatedSVD if it is wide"
-        )
+        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or {_SPARSE}")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
@@ -1822,9 +1820,9 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
 def _as_numbers(value: Any) -> _Array:
     """Convert what is surely a real number, and make NaN of what is missing."""
     is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
-    dtypes = set(value.dtypes) if is_dataframe else set()
-    if len(dtypes) > 1 and all(dtype.kind in "biuf" for dtype in dtypes):
-        return value.to_numpy(float, na_value=np.nan)  # np.asarray would give objects
+    gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
+    if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
+        return value.to_numpy(float, na_value=np.nan)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         types = set(map(type, array.flat))
@@ -1872,8 +1870,10 @@ def _check_names(**tables: Any) -> None:
 
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels as Python objects, none of them missing."""
-    labels = np.ma.filled(np.asanyarray(y, object), np.nan)
-    holds_lists = any(isinstance(label, list | set) for label in labels.flat[:1])
+    labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
+    if labels.size and hasattr(labels.flat[0], "__dlpack__"):  # each label is an array or a tensor
+        labels = np.stack(y).astype(object)
+    holds_lists = labels.size and isinstance(labels.flat[0], list | set)
     allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
     _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
     labels = labels.ravel()
@@ -1930,12 +1930,8 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     if groups is None:
         return np.arange(n)
     codes = _encode(_check_labels(groups, n, "groups"))
-    some_group = np.empty(classes.max() + 1, int)  # of each class
-    some_group[classes] = codes[rows]
-    if np.all(some_group[classes] == codes[rows]):
-        raise ValueError(
-            "no class lies in two groups, but similar rows must come from other groups"
-        )
+    if len(set(zip(classes, codes[rows], strict=True))) == len(set(classes)):
+        raise ValueError("no class lies in two groups, but similar rows must come from two")
     return codes
 
 

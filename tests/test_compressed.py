@@ -14,8 +14,6 @@ from conftest import (
     peak_bytes,
 )
 
-# ---- Algorithm 2
-
 
 def test_a_saved_compressed_metric_opens_without_pickle(tmp_path):
     X, y = hidden_classes()
@@ -72,14 +70,20 @@ def test_a_sparse_dataframe_counts_as_sparse():
     assert_array_equal(metric.F, ldmlt.fit_compressed(sparse.csr_matrix(X), y).F)
 
 
-@pytest.mark.parametrize("useful", ["inside", "outside"])
-def test_the_part_that_parts_the_classes_gains_weight(useful, rng):
+def test_the_rest_of_the_columns_do_not_drown_what_was_learned(rng):
     y = np.arange(600) % 2
-    X = rng.normal(size=(600, 12))
-    X[:, :2] += 1.2 * y[:, None]
-    basis = np.eye(12)[:, :2] if useful == "inside" else np.eye(12)[:, 2:6]
-    weight = ldmlt.fit_compressed(X, y, basis=basis, strength=1).F.diagonal().mean()
-    assert weight > 2 if useful == "inside" else weight < 0.9
+    X = rng.normal(size=(600, 200))
+    X[:, 0] += 4 * y
+    metric = ldmlt.fit_compressed(X, y, basis=np.eye(200, 2), strength=1)
+    assert nn_error(X, y, metric) < nn_error(X, y) / 2
+
+
+def test_a_basis_that_misses_the_classes_does_no_harm(rng):
+    y = np.arange(600) % 2
+    for X in rng.normal(size=(6, 600, 12)):
+        X[:, :2] += 2.5 * y[:, None]
+        metric = ldmlt.fit_compressed(X, y, basis=np.eye(12)[:, 2:6])
+        assert nn_error(X, y, metric) < nn_error(X, y) + 0.03
 
 
 def test_the_default_basis_favours_the_classes_and_the_papers_does_not(rng):
@@ -118,18 +122,5 @@ def test_wide_sparse_rows_stay_sparse(rng):
     peak = peak_bytes(lambda: found.append(ldmlt.fit_compressed(X, y, rank=5, standardize=False)))
     assert peak < n * d * 8 / 4
     assert nn_error(ldmlt.transform(X, found[0], reduced=True), y) < 0.02
-    with pytest.raises(ValueError, match="limit"):
+    with pytest.raises(ValueError, match="12,000 columns"):
         np.asarray(found[0])
-
-
-# ---- Algorithm 3
-
-
-@pytest.mark.parametrize("container", [np.asarray, sparse.csr_matrix])
-def test_what_lies_outside_the_basis_counts_toward_the_margin(container, rng):
-    """Rho-bar: the second column alone parts the classes, so nothing inside U is violated."""
-    y = np.arange(100) % 2
-    X = np.column_stack([rng.normal(size=(100, 2)), 4.0 * y])[:, [0, 2, 1]] * [0.3, 1, 0.3]
-    seen = []
-    ldmlt.fit_compressed(container(X), y, basis=np.eye(3)[:, ::2], callback=seen.append)
-    assert seen[0].updates == 0

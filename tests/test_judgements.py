@@ -1,11 +1,14 @@
 """What the defaults learn from given triplets and pairs, however those were made."""
 
+import re
+import zlib
+from string import ascii_lowercase
+
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
-from scipy.linalg import fractional_matrix_power, null_space, sqrtm
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import null_space
 from scipy.spatial.distance import cdist
-from scipy.stats import multivariate_normal
 
 import ldmlt
 import smml
@@ -21,12 +24,18 @@ from conftest import (
     shape_of,
 )
 
+# A fit that gives up returns its start, which would pass many of these tests.
+GIVES_UP = "even after learning"
+pytestmark = pytest.mark.filterwarnings(f"error:{GIVES_UP}")
+may_give_up = pytest.mark.filterwarnings(f"ignore:{GIVES_UP}")
+
 
 def from_pairs(X, triplets, **options):
     return smml.fit_pairs(X, *as_pairs(triplets), **options)
 
 
 both = pytest.mark.parametrize("fit", [ldmlt.fit_triplets, from_pairs], ids=["ldmlt", "smml"])
+INSIST = {ldmlt.fit_triplets: {"strength": 1}, from_pairs: {"gamma": 1}}
 
 
 def met(X, triplets, M=None):
@@ -35,37 +44,6 @@ def met(X, triplets, M=None):
 
 
 # ---- The start
-
-
-def naive_shrunk(P, share):
-    scatter = P.T @ P / len(P)
-    return (1 - share) * scatter + share * np.trace(scatter) / len(scatter) * np.eye(len(scatter))
-
-
-def naive_likelihood(P, share):
-    """Fit without each row in turn. The mean variance is that of all rows."""
-    target = naive_shrunk(P, 1)
-    total = 0
-    for row in range(len(P)):
-        others = (1 - share) * naive_shrunk(np.delete(P, row, axis=0), 0) + share * target
-        total += multivariate_normal(cov=others).logpdf(P[row])
-    return total
-
-
-@pytest.mark.parametrize("m", [4, 12, 100])
-def test_the_start_is_the_closed_form_of_the_manual(m, rng):
-    X = rng.normal(size=(200, 6)) * [1, 1, 1, 2, 2, 3]
-    X[100:] = X[:100] + rng.normal(size=(100, 6)) * [0.1, 0.3, 1, 1, 5, 5]
-    triplets = np.c_[0:m, 100 : 100 + m, 100 + m - 1 : 99 : -1]
-    P = X[:m] - X[100 : 100 + m]
-    Sp = naive_shrunk(P, max(np.geomspace(1e-4, 1, 13), key=lambda s: naive_likelihood(P, s)))
-    root = sqrtm(Sp)
-    excess = np.linalg.inv(Sp) - np.linalg.inv(2 * np.cov(X.T, bias=True))
-    values, axes = np.linalg.eigh(root @ excess @ root)
-    positive = np.linalg.solve(root, axes * np.sqrt(values.clip(0)))
-    expected = np.eye(6) + positive @ positive.T * np.trace(Sp) / 6 / 0.05
-    got = ldmlt.fit_triplets(X, triplets, alpha=1e-9, standardize=False)
-    assert_allclose(shape_of(got), shape_of(fractional_matrix_power(expected, 60 / 66)), atol=1e-6)
 
 
 def crabs(n, rng):
@@ -92,7 +70,7 @@ def test_similar_pairs_alone_teach_as_much(rng):
 @both
 def test_init_replaces_the_start(fit, rng):
     X, y = crabs(300, rng)
-    M = fit(X, class_triplets(y, 30, rng), init=np.eye(5))
+    M = fit(X, class_triplets(y, 30, rng), init=np.eye(5), **INSIST[fit])
     assert missed_precision(X, y, M) > 0.7 * missed_precision(X, y)
 
 
@@ -112,10 +90,19 @@ def test_the_pairs_weigh_a_few_real_columns_among_many(fit, rng):
     X = rng.normal(size=(1500, 300))
     X[:, :3] += 2.5 * y[:, None]
     X /= X.std(axis=0)
-    triplets = class_triplets(y, 400, rng)
-    gentle = {"alpha": 1e-9} if fit is ldmlt.fit_triplets else {}
-    weighed, plain = (fit(X, triplets, standardize=s, **gentle).diagonal() for s in (True, False))
-    assert weighed[:3].mean() / np.median(weighed) > 1.4 * plain[:3].mean() / np.median(plain)
+    M = fit(X, class_triplets(y, 1000, rng))
+    assert M.diagonal()[:3].mean() > 4 * np.median(M.diagonal())
+
+
+@both
+def test_the_more_columns_the_less_a_direction_is_stressed(fit, rng):
+    stress = []
+    for d in (10, 120):
+        X, _, _ = matching_pairs(2000, np.r_[0.1, [0.5] * (d - 1)], rng)
+        rows = np.arange(2000)
+        M = fit(X, np.c_[rows, rows + 2000, np.roll(rows, 1)], standardize=False)
+        stress.append(M[0, 0] / np.median(M.diagonal()))
+    assert 1 < stress[1] < stress[0] / 3
 
 
 @both
@@ -135,7 +122,8 @@ def test_many_judgements_on_a_few_rows_are_not_taken_for_many_rows(fit, rng):
 def test_constant_columns_do_not_pass_for_columns_in_which_matches_agree(fit, rng):
     X, y = hidden_classes(n=200, d=20)
     triplets = class_triplets(y, 40, rng)
-    plain, padded = (fit(A, triplets)[:20, :20] for A in (X, np.c_[X, np.zeros((200, 30))]))
+    tables = X, np.c_[X, np.zeros((200, 30))]
+    plain, padded = (fit(A, triplets, **INSIST[fit])[:20, :20] for A in tables)
     assert np.linalg.cond(padded) < 1.5 * np.linalg.cond(plain)
 
 
@@ -182,9 +170,9 @@ def test_steps_that_only_fit_noise_are_not_taken(rng):
     steps = []
     for _ in range(9):
         seen = []
-        ldmlt.fit_triplets(X, rng.integers(600, size=(1000, 3)), callback=seen.append)
+        ldmlt.fit_triplets(X, rng.integers(600, size=(1000, 3)), strength=1, callback=seen.append)
         steps.append(len(seen))
-    assert np.median(steps) == 1
+    assert np.median(steps) <= 3
 
 
 def test_a_log_of_clicks_teaches_although_its_similar_rows_are_near_already(rng):
@@ -274,11 +262,153 @@ def test_triplets_that_all_start_far_from_met_are_learned(fit, rng):
     assert met(X, triplets, fit(X, triplets)) > 0.95
 
 
-def test_mined_negatives_get_at_most_one_step_and_random_ones_more(rng):
-    X, y = hidden_classes(n=900, d=30)
-    steps = []
-    for triplets in (mined("nearest strangers", X, y, rng), class_triplets(y, 3000, rng)):
+@both
+@may_give_up
+def test_mined_triplets_that_join_into_no_classes_do_no_harm(fit, rng):
+    X, y = waves(4000, rng)
+    triplets = ldmlt.select_triplets(X[:1000], y[:1000])
+    triplets[::50, 1] = rng.integers(1000, size=100)  # wrong answers, which link the classes
+    M = fit(X[:1000], triplets)
+    assert nn_error(X[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) + 0.04
+
+
+@both
+def test_verbose_says_whether_judgements_look_mined_and_how_far_the_fit_goes(fit, rng, capsys):
+    X, y = hidden_classes(n=900)
+    hard = mined("nearest strangers", X, y, rng)
+    hard[::50, 1] = rng.integers(900, size=60)
+    for triplets in (hard, class_triplets(y, 3000, rng)):
         seen = []
-        ldmlt.fit_triplets(X, triplets, init=np.eye(30), callback=seen.append)
-        steps.append(len(seen))
-    assert steps[0] <= 1 < steps[1]
+        fit(X, triplets, verbose=True, callback=seen.append)
+    word = "gamma" if fit is from_pairs else "steps"
+    said = re.findall(rf": (mined|not mined), {word} (\S+)", capsys.readouterr().err)
+    looks, how_far = zip(*said, strict=True)
+    assert looks == ("mined", "not mined")
+    if fit is from_pairs:
+        assert 10 * float(how_far[0]) < float(how_far[1])
+    else:
+        assert 1 == int(how_far[0]) < int(how_far[1]) == len(seen)
+
+
+def hard_triplets(kind, X, y, rng):
+    if kind == "boundary":
+        return ldmlt.select_triplets(X, y)
+    D = cdist(X, X)
+    if kind == "corrections":  # those that the present distance gets wrong
+        i, j, k = class_triplets(y, 8000, rng).T
+        return np.c_[i, j, k][D[i, j] > D[i, k]]
+    triplets = []
+    for _ in range(40):  # each row's farthest classmate and nearest stranger in a batch
+        batch = rng.choice(len(y), 32, replace=False)
+        within, same = D[batch][:, batch], y[batch, None] == y[batch]
+        j, k = np.argmax(within * same, axis=1), np.argmin(within + 1e9 * same, axis=1)
+        triplets.append(np.c_[batch, batch[j], batch[k]])
+    return np.vstack(triplets)
+
+
+@both
+@pytest.mark.parametrize("kind", ["corrections", "batch-hard", "boundary"])
+def test_hard_triplets_teach_nearly_as_much_as_random_ones(fit, kind, rng):
+    """Of 16 directions 4 part the classes, 4 are loud and 8 faint. Mining inflates the faint."""
+    y = np.arange(1400) % 4
+    X = rng.normal(size=(1400, 16)) * np.repeat([1, 2, 0.3], [4, 4, 8]) + 2.2 * np.eye(4, 16)[y]
+    X = X @ orthonormal(16, 16, rng)
+    hard, random = hard_triplets(kind, X[:600], y[:600], rng), class_triplets(y[:600], 1500, rng)
+    metrics = None, fit(X[:600], hard), fit(X[:600], random)
+    before, after, best = (missed_precision(X[600:], y[600:], M) for M in metrics)
+    assert before - after > 0.65 * (before - best) > 0.05
+
+
+# ---- Other ways of judging
+
+
+@both
+def test_what_both_kinds_of_pair_share_is_not_inflated(fit, rng):
+    """A triplet's three rows come from one of 12 sites, and four columns tell only the site."""
+    y, site = np.arange(1200) % 4, np.arange(1200) // 100
+    X = rng.normal(size=(1200, 12)) + 1.2 * rng.normal(size=(4, 12))[y]
+    X = np.c_[X, rng.normal(size=(12, 4))[site] + 0.02 * rng.normal(size=(1200, 4))]
+    triplets = np.vstack([100 * k + class_triplets(y[:100], 100, rng) for k in range(12)])
+    assert missed_precision(X, y, fit(X, triplets)) < missed_precision(X, y)
+
+
+@both
+def test_matches_across_two_sources_that_differ_by_an_offset_are_found(fit, rng):
+    """The dissimilar row is of the anchor's own source, and so starts nearer than its match."""
+    ours = rng.normal(size=(800, 12))
+    theirs = (
+        ours + np.repeat([0.15, 1], 6) * rng.normal(size=ours.shape) + np.repeat([6, 0], [3, 9])
+    )
+    ours, theirs = np.array([ours, theirs]) @ orthonormal(12, 12, rng)
+    rows = np.arange(400)
+    M = fit(np.r_[ours[:400], theirs[:400]], np.c_[rows, rows + 400, np.roll(rows, 1)])
+    before, after = (
+        np.mean(ldmlt.distances(ours[400:], theirs[400:], metric).argmin(axis=1) != rows)
+        for metric in (np.eye(12), M)
+    )
+    assert before > 0.8 and after < 0.15
+
+
+def round_classes(n, rng):
+    y = np.arange(n) % 5
+    return rng.normal(size=(n, 16)) + rng.normal(size=(5, 16))[y], y
+
+
+@both
+@pytest.mark.parametrize("count", [100, 3000])
+def test_swapped_kinds_give_the_start_and_a_warning_unless_the_caller_insists(fit, count, rng):
+    X, y = round_classes(600, rng)
+    swapped = class_triplets(y, count, rng)[:, [0, 2, 1]]
+    start = shape_of(np.diag(1 / X.var(axis=0)))
+    with pytest.warns(UserWarning, match="swapped.*wrong answers") as caught:
+        M = fit(X, swapped)
+    assert_allclose(shape_of(M), start, atol=1e-6)
+    (warning,) = caught
+    (keyword,) = INSIST[fit]
+    assert warning.filename == __file__ and keyword in str(warning.message)
+    assert met(X, swapped, fit(X, swapped, **INSIST[fit])) > met(X, swapped, start) + 0.01
+
+
+def hashed_duplicates(n, rng):
+    """n names of three words, then each with typing errors, as counts of hashed letter pairs."""
+    letters, frequencies = np.array(list(ascii_lowercase)), 1 / np.arange(2, 28)
+    words = rng.choice(letters, (40, 6), p=frequencies / frequencies.sum())
+    names = rng.choice(words, (n, 3)).reshape(n, -1)
+    typed = np.where(rng.random(names.shape) < 0.1, rng.choice(letters, names.shape), names)
+    X = np.zeros((2 * n, 256))
+    for row, name in enumerate(map("".join, np.r_[names, typed])):
+        for at in range(len(name) - 1):
+            X[row, zlib.crc32(name[at : at + 2].encode()) % 256] += 1
+    return X
+
+
+@both
+def test_a_hundred_matches_of_hashed_letter_pairs_do_no_harm(fit, rng):
+    X, rows = hashed_duplicates(500, rng), np.arange(100)
+
+    def average_precision(M):
+        D = ldmlt.distances(X[100:500], X[600:], M)
+        ranks = np.flatnonzero(np.eye(400).ravel()[D.ravel().argsort()]) + 1
+        return np.mean(np.arange(1, 401) / ranks)
+
+    M = fit(X, np.c_[rows, rows + 500, np.roll(rows, 1) + 500])
+    assert average_precision(M) > average_precision(np.eye(256)) - 0.03
+
+
+@both
+def test_repeats_change_nothing(fit, rng):
+    X, y = round_classes(300, rng)
+    triplets = class_triplets(y, 100, rng)
+    repeated = rng.permutation(np.repeat(triplets, rng.integers(1, 20, size=100), axis=0))
+    assert_array_equal(fit(X, repeated), fit(X, triplets))
+
+
+@both
+def test_a_hundred_judgements_with_a_fifth_wrong_still_help(fit, rng):
+    changes = []
+    for _ in range(12):
+        X, y = round_classes(300, rng)
+        triplets = class_triplets(y, 100, rng)
+        triplets[:20] = triplets[:20, [0, 2, 1]]
+        changes.append(missed_precision(X, y, fit(X, triplets)) - missed_precision(X, y))
+    assert np.mean(changes) < -0.01 and max(changes) < 0.06

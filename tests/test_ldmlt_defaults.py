@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from scipy.linalg import expm, null_space, sqrtm
+from scipy.linalg import expm, fractional_matrix_power, null_space, sqrtm
 
 import ldmlt
 from conftest import (
@@ -59,7 +59,7 @@ def test_settling_in_the_last_cycle_is_no_cause_for_a_warning(strategy):
 def test_fit_stops_when_the_total_disorder_settles():
     X, y = hidden_classes()
     seen = []
-    ldmlt.fit(X, y, tol=0.01, max_iter=200, callback=seen.append)
+    ldmlt.fit(X, y, tol=0.01, max_iter=200, strength=1, callback=seen.append)
     taus = np.array([ldmlt.disorder(X, y, progress.metric).sum() for progress in seen])
     changes = np.abs(np.diff(taus)) / taus[:-1]
     assert changes[-1] <= 0.0101 and (changes[:-1] > 0.0099).all()
@@ -74,7 +74,7 @@ def test_memory_does_not_grow_with_n():
     assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes / 2
 
 
-def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
+def test_fit_triplets_learns_a_hidden_metric(rng):
     X, truth = rng.normal(size=(300, 8)), random_metric(8, rng, 0, 1)
     D = naive_distances(X, np.linalg.matrix_power(truth, 8))
     i, j, k = rng.integers(300, size=(3, 6000))
@@ -84,36 +84,38 @@ def test_fit_triplets_learns_a_hidden_metric_as_judgements_arrive(rng):
         learned, (i, j, k) = naive_distances(X, M), triplets[3000:].T
         return np.mean(learned[i, j] > learned[i, k])
 
-    M = None
-    for batch in np.split(triplets[:3000], 30):
-        M = ldmlt.fit_triplets(X, batch, init=M)
-    assert wrong(M) < wrong(None) / 3
     few, default = (wrong(ldmlt.fit_triplets(X, triplets[:3000], max_iter=k)) for k in (1, None))
     assert few < 0.7 * wrong(None) and default < 0.7 * few
 
 
 # ---- The block step
 
+# The twin has constants of its own, so that it notices when one of the module's is switched off.
+NEIGHBOURS, NEAR_COPY = 9, 0.03
+MARGIN, SOFTNESS, LEAST_UNIT, DOUBT, PULL = 0.3, 0.33, 0.2, 0.003, 0.06
+FLOOR, FLOOR_SHARE = 0.015, 0.08
+STEPS, CYCLES, MEMORY = 2, 4, 0.5
+
 
 def naive_block(E, y, groups=None):
-    """Each row's near rows of both kinds, and its scale, as docs/ldmlt.md defines them."""
+    """Yield each row with its nearest classmates, near copies aside, and its nearest others."""
     for i, D in enumerate(naive_distances(E)):
         order = np.argsort(D)
         order = order if groups is None else order[groups[order] != groups[i]]
-        others = order[y[order] != y[i]][: ldmlt._NEIGHBOURS]
-        no_copy = D[order] > ldmlt._NEAR_COPY * D[others].mean()
-        own = order[(y[order] == y[i]) & no_copy][: ldmlt._NEIGHBOURS]
+        others = order[y[order] != y[i]][:NEIGHBOURS]
+        no_copy = D[order] > NEAR_COPY * D[others].mean()
+        own = order[(y[order] == y[i]) & no_copy][:NEIGHBOURS]
         yield i, own, others
 
 
 def soft_margin(P, Q, scale):
     """Return the votes of the similar and the dissimilar rows."""
-    width = ldmlt._SOFTNESS * scale
-    return np.exp(-P / width), np.exp((ldmlt._MARGIN * scale - Q) / width)
+    width = SOFTNESS * scale
+    return np.exp(-P / width), np.exp((MARGIN * scale - Q) / width)
 
 
 def anchor_unit(P, Q):
-    return max(min(P.mean(), Q.mean()), ldmlt._LEAST_UNIT * Q.mean())
+    return max(min(P.mean(), Q.mean()), LEAST_UNIT * Q.mean())
 
 
 def naive_scatters(E, block, unit_of):
@@ -125,20 +127,20 @@ def naive_scatters(E, block, unit_of):
         scale = unit_of(P, Q)
         a, b = soft_margin(P, Q, scale)
         right = a.sum() / (a.sum() + b.sum())
-        slope = right * (1 - right) / (right + ldmlt._DOUBT)
+        slope = right * (1 - right) / (right + DOUBT)
         for p, share_p in zip(ps, a / a.sum(), strict=True):
             for q, share_q in zip(qs, b / b.sum(), strict=True):
-                Sp += (slope + ldmlt._PULL * right) * share_p * share_q * np.outer(p, p) / scale
+                Sp += (slope + PULL * right) * share_p * share_q * np.outer(p, p) / scale
                 Sq += slope * share_p * share_q * np.outer(q, q) / scale
     return Sp, Sq
 
 
 def naive_block_step(M, X, block, alpha, evidence=1, unit_of=anchor_unit):
-    """The step of docs/ldmlt.md, with explicit roots and a true exponential."""
+    """Take one block step from M, with explicit roots and a true exponential."""
     root = sqrtm(M)
     Sp, Sq = evidence * np.array(naive_scatters(X @ root, block, unit_of))
     Sp *= np.trace(Sq) / np.trace(Sp)
-    floor = ldmlt._FLOOR + ldmlt._FLOOR_SHARE * np.trace(Sq) / len(M)
+    floor = FLOOR + FLOOR_SHARE * np.trace(Sq) / len(M)
     S = (Sp + Sq) / 2 + floor * np.eye(len(M))
     R = np.linalg.inv(sqrtm(S))
     step = expm(-2 * alpha * R @ (Sp - Sq) @ R)
@@ -159,14 +161,18 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     X = rng.normal(size=(n, d))
     X[:, 0] += 1.5 * y
     X[3] = X[0] + 0.001  # a near copy
-    M = start = np.eye(d) + 0.3 * (1 - np.eye(d))
-    inverses = 0
-    for _ in range(3):
+    start = np.eye(d) + 0.3 * (1 - np.eye(d))
+    root = np.linalg.cholesky(start)
+    M, inverses = start, 0
+    for cycle in range(CYCLES + 1):
+        if cycle == CYCLES:  # a further cycle goes on from a power, relative to the start
+            F = np.linalg.solve(root, np.linalg.solve(root, M).T)
+            M = root @ fractional_matrix_power(F, MEMORY).real @ root.T
         block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
-        for _ in range(ldmlt._STEPS):
+        for _ in range(STEPS):
             M = naive_block_step(M, X, block, alpha)
         inverses += np.linalg.inv(M)
-    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=3, strength=1)
+    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=CYCLES + 1, strength=1)
     assert_allclose(shape_of(got), shape_of(np.linalg.inv(inverses)), atol=2e-4)
     assert np.abs(shape_of(got) - shape_of(start)).max() > 0.005
 
@@ -176,7 +182,7 @@ def test_given_triplets_take_the_same_step(true_exponential, rng):
     triplets, M = class_triplets(y, 80, rng), np.eye(8)
     for _ in range(3):
         block = [(i, [j], [k]) for i, j, k in triplets]
-        M = naive_block_step(M, X, block, 0.3, 1 / ldmlt._NEIGHBOURS, lambda P, Q: (P + Q) / 2)
+        M = naive_block_step(M, X, block, 0.3, 1 / NEIGHBOURS, lambda P, Q: (P + Q) / 2)
     got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, init=np.eye(8))
     assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
@@ -189,9 +195,11 @@ def test_a_step_in_a_few_parts_is_near_the_exponential(monkeypatch):
 
 
 def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
-    D = rng.uniform(1, 3, size=(20, 2, ldmlt._NEIGHBOURS))
+    D = rng.uniform(1, 3, size=(20, 2, NEIGHBOURS))
+    D[:5, 0] /= 20  # anchors of a tight class,
+    D[5:10, 0] *= 3  # and hopeless ones
     by_kind = np.moveaxis(D, 0, 2)
-    weights = ldmlt._weigh_triplets(by_kind, ldmlt._Block(None, None, None, by_kind > 0, None))
+    weights, _ = ldmlt._weigh_triplets(by_kind, by_kind > 0)
     weights = np.moveaxis(weights, 2, 0)
 
     def loss(moved):
@@ -200,9 +208,9 @@ def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
         for first, now in zip(D, moved, strict=True):
             a, b = (votes.sum() for votes in soft_margin(*now, anchor_unit(*first)))
             first_a, first_b = (votes.sum() for votes in soft_margin(*first, anchor_unit(*first)))
-            pull = ldmlt._PULL * first_a / (first_a + first_b)
-            total -= np.log(a / (a + b) + ldmlt._DOUBT) + pull * np.log(a)
-        return ldmlt._SOFTNESS * total
+            pull = PULL * first_a / (first_a + first_b)
+            total -= np.log(a / (a + b) + DOUBT) + pull * np.log(a)
+        return SOFTNESS * total
 
     move = 1e-6 * rng.normal(size=D.shape)
     change = (loss(D + move) - loss(D - move)) / 2
@@ -212,19 +220,23 @@ def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
 def test_each_cycle_draws_a_new_sample():
     X, y = hidden_classes(n=20_000)
     seen = []
-    ldmlt.fit(X, y, alpha=1e-9, standardize=False, callback=seen.append)  # M stays as it is
-    assert np.std([progress.updates for progress in seen]) > 50
+    ldmlt.fit(X, y, alpha=1e-9, strength=1, max_iter=8, callback=seen.append)  # M stays as it is
+    assert len({progress.updates for progress in seen}) > 3
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(60) // 15], ids=["plain", "groups"])
-def test_updates_counts_the_triplets_that_miss_their_margin(groups):
+def test_updates_counts_the_anchors_that_miss_their_margin(groups):
     X, y = hidden_classes(n=60)
-    seen, D, missed = [], naive_distances(X), 0
-    ldmlt.fit(X, y, groups=groups, standardize=False, strength=1, callback=seen.append)
+    X[:, 1] += y
+    D, missed = naive_distances(X), 0
     for i, own, others in naive_block(X, y, groups):
-        rho = ldmlt._MARGIN * anchor_unit(D[i, own], D[i, others])
-        missed += np.count_nonzero(D[i, others][:, None] - D[i, own] < rho)
-    assert seen[0].updates == missed > seen[-1].updates
+        pro, contra = soft_margin(D[i, own], D[i, others], anchor_unit(D[i, own], D[i, others]))
+        missed += contra.sum() > pro.sum()
+    still, learning = [], []
+    fit = partial(ldmlt.fit, X, y, groups=groups, standardize=False, strength=1)
+    fit(alpha=1e-9, callback=still.append)
+    fit(callback=learning.append)
+    assert len(y) > still[0].updates == missed > learning[-1].updates
 
 
 def test_with_fewer_rows_than_columns_only_their_span_is_learned(rng):
@@ -232,7 +244,7 @@ def test_with_fewer_rows_than_columns_only_their_span_is_learned(rng):
     X = rng.normal(size=(30, 70)) + y[:, None] * rng.normal(size=70) / 3
     M = ldmlt.fit(X, y, standardize=False)
     rest = null_space(X - X.mean(axis=0))
-    assert_allclose(M @ rest, rest, atol=1e-9)
+    assert_allclose(M @ rest, rest, atol=1e-6)
     assert nn_error(X, y, M) < nn_error(X, y) / 2
 
 

@@ -1,5 +1,6 @@
 """The problems that `smml.fit` and `smml.fit_pairs` pose, and what they learn."""
 
+import re
 import warnings
 
 import numpy as np
@@ -17,6 +18,9 @@ from conftest import (
     random_metric,
     stop_after,
 )
+
+# A fit that gives up returns its start, which would pass many of these tests.
+pytestmark = pytest.mark.filterwarnings("error:even after learning")
 
 
 @pytest.mark.parametrize(
@@ -38,7 +42,7 @@ def test_fit_learns_with_every_option(options):
 
 
 def naive_pick(X, y, groups, M):
-    """Return the differences, signs and targets of one pick, as docs/smml.md defines them."""
+    """Return the differences, signs and targets of one pick: a twin of `_nearest_pairs`."""
     found = []
     for i, x in enumerate(X):
         D = np.sum((X - x) @ M * (X - x), axis=1)
@@ -48,13 +52,12 @@ def naive_pick(X, y, groups, M):
         own = order[(y[order] == y[i]) & (D[order] > smml._NEAR_COPY * D[others].mean())]
         if D[own[0]] <= D[others[-1]]:
             found.append((i, *own[:2], *others[:2], (D[own[1]] + D[others[0]]) / 2))
-    *rows, scale = np.transpose(found)
-    unit = smml._EVENNESS * scale + np.median(scale)
-    unit *= np.mean(scale / unit)
+    *rows, radius = np.transpose(found)
+    unit = (radius + np.median(radius)) / 2
     i, *partners = np.array(rows, int)
     Z = np.vstack([(X[i] - X[j]) / np.sqrt(unit)[:, None] for j in partners])
     s = np.repeat([1, 1, -1, -1], len(i))
-    return Z, s, (1 - smml._GAP * s) * np.tile(scale / unit, 4)
+    return Z, s, (1 - smml._GAP * s) * np.tile(radius / unit, 4)
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(120) // 30], ids=["plain", "groups"])
@@ -73,6 +76,16 @@ def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rn
     assert len(picks[0][0]) < 4 * 120
 
 
+def test_a_low_rank_is_imposed_only_on_the_last_pick():
+    X, y = hidden_classes()
+    low, full = [], []
+    smml.fit(X, y, rank=1, callback=low.append)
+    smml.fit(X, y, callback=full.append)
+    for one, other in zip(low[: smml._PICKS - 1], full, strict=False):
+        assert one.objective == pytest.approx(other.objective, rel=0.01)
+        assert len(smml.components(one.metric)) == 1
+
+
 def test_with_no_tol_the_last_pick_gets_few_rounds_and_max_iter_no_warning():
     X, y = hidden_classes()
     rounds = []
@@ -84,12 +97,12 @@ def test_with_no_tol_the_last_pick_gets_few_rounds_and_max_iter_no_warning():
 
 
 @pytest.mark.parametrize("regularizer", REGULARIZERS)
-def test_with_fewer_rows_than_columns_the_rest_is_left_to_the_regularizer(regularizer, rng):
+def test_with_fewer_rows_than_columns_the_rest_keeps_its_distance(regularizer, rng):
     y = np.arange(30) % 3
     X = rng.normal(size=(30, 70)) + y[:, None] * rng.normal(size=70) / 3
     M = smml.fit(X, y, standardize=False, regularizer=regularizer)
     rest = null_space(X - X.mean(axis=0))
-    assert_allclose(M @ rest, rest * (regularizer != "trace"), atol=0.02)
+    assert_allclose(M @ rest, rest, atol=0.02)
     assert nn_error(X, y, M) < nn_error(X, y) / 2
     assert len(smml.components(smml.fit(X, y, rank=2, regularizer=regularizer))) <= 2
 
@@ -138,7 +151,7 @@ def test_pair_labels_may_be_signs_bits_or_booleans(rng):
     M = smml.fit_pairs(X, pairs, similar)
     for labels in (similar * 1, 2.0 * similar - 1, similar.tolist()):
         assert_array_equal(smml.fit_pairs(X, pairs, labels), M)
-    with pytest.raises(ValueError, match=r"labels\[0\] is 2"):
+    with pytest.raises(ValueError, match=r"labels must be .* got \[2\]"):
         smml.fit_pairs(X, pairs, np.full(600, 2))
 
 
@@ -169,7 +182,8 @@ def test_init_is_m0(rng):
     X, y = hidden_classes()
     pairs, similar = labelled_pairs(y, rng)
     M0 = random_metric(8, rng, 0.1, 9)
-    assert_allclose(smml.fit_pairs(X, pairs, similar, targets=(1e9, 0), init=M0), M0, atol=1e-9)
+    M = smml.fit_pairs(X, pairs, similar, targets=(1e9, 0), init=M0, gamma=10)
+    assert_allclose(M, M0, atol=1e-9)
     assert_allclose(smml.fit(X, y, gamma=1e-9, init=M0), M0, atol=1e-6)
     assert_allclose(smml.fit(X, y, gamma=1e-9, standardize=False), np.eye(8), atol=1e-6)
 
@@ -185,6 +199,19 @@ def test_an_explicit_gamma_weighs_the_loss_by_d_over_the_pairs(rng):
         Z / np.sqrt(b.mean()), similar, b / b.mean(), gamma=30 * 8 / 600, regularizer="logdet"
     )
     assert np.linalg.norm(M - U * w @ U.T) < 0.03 * np.linalg.norm(M)
+
+
+def test_the_default_gamma_grows_with_the_pairs_of_both_kinds_up_to_a_limit(rng, capsys):
+    X, y = hidden_classes()
+    pairs, similar = labelled_pairs(y, rng, m=8000)
+
+    def gamma(kept):
+        smml.fit_pairs(X, pairs[kept], similar[kept], verbose=True)
+        return float(re.search(r"gamma (\S+)", capsys.readouterr().err)[1])
+
+    few, more, many, most = (gamma(slice(m)) for m in (100, 400, 4000, 8000))
+    assert 8 * few < more < many == most
+    assert gamma(similar) < many / 10
 
 
 def test_few_pairs_for_each_column_are_not_fitted_perfectly(rng):
@@ -243,3 +270,14 @@ def test_many_pairs_take_less_than_twice_the_size_of_their_differences(rng):
     pairs, similar = labelled_pairs(y, rng, m=150_000)
     peak = peak_bytes(lambda: smml.fit_pairs(X, pairs, similar, callback=stop_after([])))
     assert peak < 2 * 150_000 * 50 * 8
+
+
+@pytest.mark.parametrize("is_rare_similar", [True, False])
+def test_a_rare_kind_is_kept_when_many_pairs_are_sampled(is_rare_similar, rng):
+    """Each of 10 rare pairs differs in one column. The others meet their targets anyway."""
+    X = np.r_[np.eye(10), np.zeros((1, 10)), rng.normal(size=(2000, 10))]
+    pairs = np.r_[np.c_[0:10, [10] * 10], rng.integers(11, len(X), size=(300_000, 2))]
+    similar = (np.arange(len(pairs)) < 10) == is_rare_similar
+    targets = (0.25, 0) if is_rare_similar else (1e4, 4)
+    M = smml.fit_pairs(X, pairs, similar, targets=targets, init=np.eye(10), gamma=1e12)
+    assert np.all(M.diagonal() < 0.5 if is_rare_similar else M.diagonal() > 2)

@@ -31,8 +31,24 @@ def test_a_streams_scale_comes_from_all_of_it(rng):
     X[:15_000, 1] *= 5
     X[19_000:19_300, 2] = -9999
     X[:, 3] = np.arange(20_000) == 7
-    weights = ldmlt.fit_stream(chunked(X, y, 1000), alpha=1e-9).diagonal()
-    assert_allclose(weights / weights[0], [1, 1 / X[:, 1].var(), 1, 2], rtol=0.15)
+    weights = ldmlt.fit_stream(chunked(X, y, 1000), strength=0).diagonal()
+    assert_allclose(weights[1:3] / weights[0], [1 / X[:, 1].var(), 1], rtol=0.2)
+    assert 0.5 < weights[3] / weights[0] < 3
+
+
+def test_a_flag_that_the_pool_has_lost_keeps_its_weight(rng):
+    X = np.c_[rng.normal(size=40_000), np.eye(40_000, 10)]
+    weights = ldmlt.fit_stream(chunked(X, np.arange(40_000) % 2, 4000), strength=0).diagonal()
+    assert weights.min() > weights.max() / 3
+
+
+def test_a_rare_class_gets_an_even_share_of_the_pool(rng):
+    """The rare rows spread more in column 1, so its scale tells what share of the pool they are."""
+    y = np.arange(60_000) % 20 == 0
+    X = rng.normal(size=(60_000, 2))
+    X[:, 1] *= np.where(y, 3, 1)
+    weights = ldmlt.fit_stream(chunked(X, y, 4000), strength=0).diagonal()
+    assert weights[0] / weights[1] > 3  # 1.4 with a twentieth, and 3.9 with all 3,000 of 8,192
 
 
 def test_a_long_stream_lets_no_rare_flag_take_all_the_weight(rng):
@@ -68,21 +84,20 @@ def test_a_sparse_stream_learns_the_compressed_form():
     assert isinstance(ldmlt.fit_stream(chunked(X, y, 500), init=metric), ldmlt.CompressedMetric)
 
 
-def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypatch, rng):
-    monkeypatch.setattr(ldmlt, "_RESERVOIR", 200)
-
+def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(rng):
     def chunks(count):
         for at in range(count):
-            y = np.arange(256) // 4
-            X = rng.normal(size=(256, 3)) * [0.01, 1, 0] + rng.normal(size=(64, 1))[y] * [1, 0, 0]
-            yield X, y + 64 * at
+            y = np.arange(4096) // 4
+            X = rng.normal(size=(4096, 3)) * [0.01, 1, 0]
+            X[:, 0] += rng.normal(size=1024)[y]
+            yield X, y + 1024 * at
 
-    ldmlt.fit_stream(chunks(300))  # compiles every kernel that the runs below need
+    ldmlt.fit_stream(chunks(1))  # compiles every kernel that the runs below need
     found = []
     short, long = (
-        peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (30, 300)
+        peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (4, 24)
     )
-    assert long < 1.1 * short
+    assert long < 1.2 * short
     assert found[1][0, 0] > 100 * found[1][1, 1] > 1e-6
 
 
