@@ -239,6 +239,8 @@ def fit(
         most 384 leading directions, and outside them only weigh the columns. With an `init`
         they learn in all directions.
     """
+    if sparse.issparse(X):
+        raise TypeError("X is sparse: pass X.toarray(), or keep it sparse with fit_compressed")
     data = _check_table(X)
     options = _check_options(
         strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
@@ -551,7 +553,6 @@ def select_triplets(
 
 _MOST_TRACE = 1e10  # of B; M is then about 1e-10 from I
 _MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it; five of sixteen digits are then left
-_CLEAR_OF_ONE = 1 - 1e-13  # the most that an eigenvalue of M may be and still be trusted
 
 
 @_jit
@@ -625,6 +626,14 @@ def _multiply(M: _Array, p: _Array, q: _Array) -> tuple[_Array, _Array]:
 
 
 @_jit
+def _dot(a: _Array, b: _Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i]
+    return total
+
+
+@_jit
 def _is_safe(
     B: _Array, u: _Array, v: _Array, eta: float, p: _Array, q: _Array, inverse: _Array, peak: _Array
 ) -> bool:
@@ -670,18 +679,18 @@ def _one_pass(
     for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
         updates += _algorithm_1(M, X, triplets[piece], rho[piece], alpha, carried)
     M = _symmetric(M)
-    if is_tiny or _is_between(M, _CLEAR_OF_ONE):
+    if is_tiny or _is_between(M):
         return M, updates
 
     # After very many steps at the bounds, rounding can part M from B. B is the sounder.
     M = _symmetric(np.linalg.inv(identity + np.linalg.inv(B)))
-    return M if _is_between(M, 1) else start, updates
+    return M if _is_between(M) else start, updates
 
 
-def _is_between(M: _Array, top: float) -> Any:
-    """Tell whether 0 < M < top * I."""
+def _is_between(M: _Array) -> Any:
+    """Tell whether 0 < M < I."""
     try:
-        return np.isfinite(np.linalg.cholesky([M, top * np.eye(len(M)) - M])).all()
+        return np.isfinite(np.linalg.cholesky([M, np.eye(len(M)) - M])).all()
     except np.linalg.LinAlgError:
         return False
 
@@ -725,58 +734,28 @@ def _rho_bar(U: _Array, X: Any, triplets: _Array, rho: float) -> _Array:
 
 
 def _incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
-    """Return the leading right singular vectors of rows that are seen once, a chunk at a time."""
+    """Return the leading right singular vectors of rows that are seen once, a chunk at a time.
+
+    New rows are stacked under a sketch of the earlier ones, and the stack's truncated SVD is the
+    new sketch. That needs only the rows' inner products, so sparse rows stay sparse.
+    """
     size = rank + _SPARE_DIRECTIONS
     sketch = np.zeros((0, 0))  # a few rows, whose sketch' sketch is close to X'X so far
     for X in chunks:
         sketch = sketch.reshape(len(sketch), X.shape[1])  # the first chunk gives it its width
         for piece in _pieces(X.shape[0], max(size, _SVD_PIECE)):
-            new = X[piece]  # stacked under the sketch
+            new = X[piece]
             cross = new @ sketch.T
             gram = np.block([[sketch @ sketch.T, cross.T], [cross, _dense(new @ new.T)]])
-            mix = _rotate_into_first_rows(gram, size)
+            mix = np.linalg.eigh(gram)[1].T[-size:]  # the leading left singular vectors
             sketch = mix[:, : len(sketch)] @ sketch + mix[:, len(sketch) :] @ new
     return _singular_vectors(sketch, rank)
-
-
-@_jit
-def _rotate_into_first_rows(gram: _Array, size: int) -> _Array:
-    """The incremental SVD's update: turn a stack of rows so that its first `size` hold the most.
-
-    Turning two rows in their plane leaves the stack's X'X as it is. Each row is turned against
-    each kept row before it, until the two are orthogonal and the kept one is the longer. What
-    is left of the later rows is small, and is dropped. Only the rows' inner products are
-    needed: `gram`, which is overwritten. Returns the kept rows as mixes of the given ones.
-    """
-    mix = np.eye(len(gram))
-    products = gram  # mix @ gram throughout, so rows i and j have products[i] @ mix[j]
-    for j in range(len(gram)):
-        for i in range(min(j, size)):
-            mix_i = mix[i, : j + 1]  # no later row has been mixed in yet
-            mix_j = mix[j, : j + 1]
-            ii = _dot(mix_i, products[i])
-            jj = _dot(mix_j, products[j])
-            ij = _dot(mix_j, products[i])
-            angle = np.arctan2(2 * ij, ii - jj) / 2
-            _turn(mix_i, mix_j, angle)
-            _turn(products[i], products[j], angle)
-    return mix[:size]
-
-
-@_jit
-def _turn(first: _Array, second: _Array, angle: float) -> None:
-    cos = np.cos(angle)
-    sin = np.sin(angle)
-    for a in range(len(first)):
-        old_first = first[a]
-        first[a] = cos * old_first + sin * second[a]
-        second[a] = cos * second[a] - sin * old_first
 
 
 # ---- The truncated SVD (section III-D)
 
 _SPARE_DIRECTIONS = 10  # carried beside the wanted ones, so that a slow starter can join them
-_LEAST_SINGULAR_VALUE = {4: 1e-5, 8: 1e-9}  # as a share of the largest, by the bytes of a float
+_LEAST_SINGULAR_VALUE = {4: 1e-6, 8: 1e-9}  # as a share of the largest, by the bytes of a float
 
 
 def _truncated_svd(
@@ -792,8 +771,6 @@ def _truncated_svd(
         narrow = (sketch @ X.T).T  # (n, size), stored by columns, in which order QR is quicker
         left, _ = np.linalg.qr(centre(narrow))
         sketch = centre(left).T @ X
-    if not sketch.any():  # all rows are equal, so any direction will do
-        return np.eye(X.shape[1], 1)
     return _singular_vectors(sketch, rank)
 
 
@@ -801,7 +778,7 @@ def _singular_vectors(sketch: _Array, rank: int) -> _Array:
     """Return at most `rank` right singular vectors as columns, without those that are rounding."""
     U, values, _ = np.linalg.svd(sketch.T.astype(float), full_matrices=False)
     is_real = values > _LEAST_SINGULAR_VALUE[sketch.itemsize] * values[0]
-    U = U[:, is_real][:, :rank]
+    U = U[:, : is_real.sum().clip(1, rank)]  # if all rows are equal, any one direction will do
     return U * _leading_signs(U.T)
 
 
@@ -1070,14 +1047,6 @@ def _pairwise(A: _Array, B: _Array) -> _Array:
     left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
     right = np.column_stack([B, np.ones_like(bb), bb])
     return left @ right.T
-
-
-@_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -1507,7 +1476,7 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
 
 def _standard_error(values: _Array) -> _Array:
     """Return the standard error of each column's mean."""
-    return values.std(axis=0).astype(float) / np.sqrt(len(values))
+    return values.std(axis=0, dtype=float) / np.sqrt(len(values))
 
 
 def _beyond(evidence: _Array, chance: float) -> _Array:
@@ -1598,7 +1567,7 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
     """Step without some rows' triplets; see how few steps serve those about the best."""
     is_out = (rng.random(len(E)) < 1 / _FOLDS)[triplets]
     taught = triplets[~is_out[:, 0] & ~is_out[:, 1]]
-    held_out = _at_most(triplets[is_out[:, 0]], _ENOUGH_ROWS, rng)
+    held_out = _enough_of(triplets[is_out[:, 0]], rng)
     if min(len(taught), len(held_out)) < _LEAST_QUERIES:
         return 1
     met = []  # after each step, 1 for each held-out triplet that is met
@@ -1626,7 +1595,7 @@ _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only th
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
     """Return the rows that were judged and some others, and the judgements as places among them."""
-    pool = np.union1d(given, _at_most(np.arange(n), _ENOUGH_ROWS, rng))
+    pool = np.union1d(given, _enough_of(np.arange(n), rng))
     return pool, np.searchsorted(pool, given)
 
 
@@ -1676,11 +1645,11 @@ def _closed_form(
 
     Small steps cannot turn the axes on a few judgements, so the steps begin from these.
     """
-    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
-    Q = _differences(Z, _at_most(dissimilar, _ENOUGH_ROWS, rng))
+    Q = _differences(Z, _enough_of(dissimilar, rng))
     weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
-    Z = _less_its_mean(_at_most(Z, _ENOUGH_ROWS, rng))
+    Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
     values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
@@ -1997,7 +1966,7 @@ def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
     scale, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
+    scale = _by_column(_typical_difference, _enough_of(X, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
     scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
     return scale
@@ -2092,8 +2061,7 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
         return rows
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
-    sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-    due = np.maximum(size * sizes / len(rows), size * _EVEN_SHARE / sharers)
+    due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
     quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
     quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
 
@@ -2106,9 +2074,9 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     return rows[firsts[owner] + nth]
 
 
-def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
-    """Return X, or `count` of its rows at random if it has more."""
-    return X if len(X) <= count else X[rng.choice(len(X), count, replace=False)]
+def _enough_of(X: _Array, rng: _Rng) -> _Array:
+    """Return X, or enough of its rows at random to stand for all."""
+    return X if len(X) <= _ENOUGH_ROWS else X[rng.choice(len(X), _ENOUGH_ROWS, replace=False)]
 
 
 def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
@@ -2278,12 +2246,9 @@ _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
-_NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
-_SPARSE = "if it is wide its TruncatedSVD; ldmlt.fit_compressed keeps it sparse"
 _WIDE = "for more, use ldmlt.fit_compressed"
-_APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -2297,11 +2262,14 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or {_SPARSE}")
+        raise TypeError(f"{name} is sparse: pass its toarray(), or its TruncatedSVD if it is wide")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be {ndim}-D, and hold {_NUMBERS}: {error}") from None
+        raise TypeError(
+            f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
+            f"column of vectors): {error}"
+        ) from None
     _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
@@ -2312,7 +2280,7 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
 
 def _as_numbers(value: Any) -> _Array:
     """Convert what is surely a real number, and make NaN of what is missing."""
-    is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
+    is_dataframe = hasattr(value, "select_dtypes")
     gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
     if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
         return value.to_numpy(float, na_value=np.nan)
@@ -2364,11 +2332,11 @@ def _check_names(**tables: Any) -> None:
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels as Python objects, none of them missing."""
     labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
-    if labels.size and hasattr(labels.flat[0], "__dlpack__"):  # each label is an array or a tensor
+    first = next(labels.flat, None)
+    if hasattr(first, "__dlpack__"):  # each label is an array or a tensor
         labels = np.stack(y).astype(object)
-    holds_lists = labels.size and isinstance(labels.flat[0], list | set)
-    allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
-    _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
+    is_one_a_row = labels.shape in ((n,), (n, 1)) and not isinstance(first, list | set)
+    _require(is_one_a_row, name, f"1-D with length {n}, one label a row ({_SEVERAL})", labels.shape)
     labels = labels.ravel()
     if any(map(_is_missing, set(labels))):
         row = list(map(_is_missing, labels)).index(True)
@@ -2405,7 +2373,10 @@ def _check_classes(y: Any, n: int) -> _Array:
     for name, spelling in zip(names, spellings, strict=True):
         first = first_names.setdefault(spelling, name)
         if first is not name:
-            _warn(f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, {_APART}")
+            _warn(
+                f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, but counts as a "
+                "class of its own; spell a class alike in text and type, or drop the rows"
+            )
             break
     if is_fractional:
         _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
@@ -2431,10 +2402,9 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
     rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
-    allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
-    _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
-    bad = rows[~np.isin(rows, np.arange(n))]
-    _require(not len(bad), name, allowed, bad[:3])
+    is_valid = rows.shape[1] == count and rows.dtype != bool and np.isin(rows, np.arange(n)).all()
+    seen = f"{rows.shape} {rows.dtype}, from {rows.min(initial=n)} to {rows.max(initial=0)}"
+    _require(is_valid, name, f"(m, {count}) whole row indices of X, from 0 to {n - 1}", seen)
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -2462,7 +2432,7 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
     U = _floats(_check_rows(basis, name))
-    _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    _require(len(U) == d >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
@@ -2583,7 +2553,7 @@ def _check_between(M: Any, name: str, d: int) -> _Array:
     """Return a symmetric copy of a metric that lies strictly between 0 and I."""
     _check_metric(M, name, d)
     matrix = _symmetric(_floats(M))
-    _require(_is_between(matrix, 1), name, "strictly between 0 and I, as 0.5 * I is", matrix)
+    _require(_is_between(matrix), name, "strictly between 0 and I, as 0.5 * I is", matrix)
     return matrix
 
 

@@ -519,7 +519,7 @@ def _epoch(
 ) -> _Array:
     """Visit every pair once, in random order; change w and `lambdas`, and return the new U."""
     d = len(U)
-    U = np.array(U, order="C")
+    U = U.copy()
     order = rng.permutation(len(lambdas))
     for piece in _pieces(len(order), _PIECE_WORK // U.size):
         visits = order[piece]
@@ -612,13 +612,16 @@ def _rotate(U: _Array, K: _Array, z: _Array, g: _Array, tau: float) -> None:
     zv = 0.0
     vv = 0.0
     for i in K:
-        v[i] = _dot(U[i], g)
+        v_i = 0.0
+        for j in range(p):
+            v_i += U[i, j] * g[j]
+        v[i] = v_i
         zz += z[i] * z[i]
-        zv += z[i] * v[i]
-        vv += v[i] * v[i]
+        zv += z[i] * v_i
+        vv += v_i * v_i
         for j in range(p):
             zH[j] += z[i] * U[i, j]
-            vH[j] += v[i] * U[i, j]
+            vH[j] += v_i * U[i, j]
     tau /= max(tau * np.sqrt(zz * vv), 1.0)  # bounds the angle, and the rounding error
 
     # A C needs only z'C and v'C. Multiplying C's equation by z' and by v' gives a 2 x 2 system.
@@ -725,14 +728,6 @@ def _pairwise(A: _Array, B: _Array) -> _Array:
     return left @ right.T
 
 
-@_jit
-def _dot(a: _Array, b: _Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
-
-
 # ======== 3. Beyond the paper ==============================================================
 
 # ---- The default fit: strategy="nearest"
@@ -745,7 +740,7 @@ _PICKS = 6  # times that pairs are picked; five lose on embeddings
 _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
-_LEAST_PICKING_RANK = 32  # neighbours in fewer directions mislead
+_PICKING_DIRECTIONS = 30  # beyond a low rank, while pairs are picked; neighbours in few mislead
 
 
 class _Labels(NamedTuple):
@@ -789,7 +784,7 @@ def _picking_rounds(
     """
     pairs = _nearest_pairs(E, np.eye(E.shape[1]), labels, options)
     problem = _per_pair(pairs, total_gamma, options)
-    U, w = _first_guess(problem, min(max(2 * p, _LEAST_PICKING_RANK), E.shape[1]), options.rng)
+    U, w = _first_guess(problem, min(p + _PICKING_DIRECTIONS, E.shape[1]), options.rng)
     for _ in range(1, _PICKS):
         U, w, objective, _ = next(_rounds(problem, U, w, options))
         yield U, w, objective, False
@@ -908,12 +903,10 @@ _FIRST_SMOOTHING = 0.15  # as a share of a distance plus a target: wide enough f
 _NARROWING = 0.3  # of that smoothing; a sharper cut would lose the warm start
 _SMOOTHING_TOLS = 30  # the smoothing may cost this many times tol,
 _SMOOTHING_RANGE = (1e-9, 0.1)  # as a share of the objective within these
-_START_DIRECTIONS = 64  # the fewest among which a low-rank start is chosen,
-_START_CHOICES = 4  # and otherwise this many for each column of U
+_START_DIRECTIONS = 64  # beyond its rank, among which a low-rank start is chosen
 _ARMIJO = 1e-4  # the share of the promised decrease that a step must deliver, as is usual
 _TRIES = 20  # of a line search, after which its step is a millionth
-_TAU_GROWTH = 1.5  # a search on U starts at this many times the last step, so that tau recovers,
-_LEAST_CUT = 0.1  # and each further try is at least this share of the one before
+_TAU_GROWTH = 1.5  # a search on U starts at this many times the last step, so that tau recovers
 _DIFFERENCE = 1e-6  # the relative step that measures R's curvature, well above rounding
 _DAMPING = 0.1  # bounds a Newton step where the objective is flat
 _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
@@ -953,18 +946,21 @@ def _first_guess(problem: _Problem, p: int, rng: _Rng) -> tuple[_Array, _Array]:
     """
     Z = problem.pairs.Z
     d = Z.shape[1]
-    count = min(max(_START_CHOICES * p, _START_DIRECTIONS), d)
+    count = min(p + _START_DIRECTIONS, d)
     basis = np.eye(d) if count == d else _leading_span(Z, count, rng)
     distances = problem.squares(basis).sum(axis=1) * p / count  # the mean over all rank-p starts
-    _, axes = np.linalg.eigh(_loss_gradient(problem, basis, distances))
-    return basis @ axes[:, :p], np.ones(p)
+    return _steepest_axes(problem, basis, distances)[:, :p], np.ones(p)
 
 
-def _loss_gradient(problem: _Problem, basis: _Array, distances: _Array) -> _Array:
-    """Return S, the loss's gradient in M, ``sum(slope z z')``, in the coordinates of a basis."""
+def _steepest_axes(problem: _Problem, basis: _Array, distances: _Array) -> _Array:
+    """Turn a basis to the eigenvectors of the loss's gradient in M, ``sum(slope z z')``.
+
+    The direction along which the loss falls fastest comes first.
+    """
     violators, slope, _ = problem.violated(distances)
     Y = _product(problem.pairs.Z[violators], basis)
-    return _floats(Y.T @ _weighted(Y, slope))
+    _, axes = np.linalg.eigh(_floats(Y.T @ _weighted(Y, slope)))
+    return basis @ axes
 
 
 def _align(problem: _Problem, state: _State) -> _State:
@@ -975,8 +971,7 @@ def _align(problem: _Problem, state: _State) -> _State:
     U = state.U.copy()
     idle = state.w == 0
     if idle.sum() > 1:
-        S = _loss_gradient(problem, U[:, idle], state.distances)
-        U[:, idle] = U[:, idle] @ np.linalg.eigh(S)[1]
+        U[:, idle] = _steepest_axes(problem, U[:, idle], state.distances)
     return state._replace(U=U)
 
 
@@ -1049,10 +1044,9 @@ def _u_step(problem: _Problem, state: _State, tau: float) -> tuple[_State, float
         if promise <= _rounding(problem.pairs.Z) * abs(state.objective):
             break
         trial = _w_step(problem, _cayley(U, G, tau), w)
-        rise = trial.objective - state.objective
-        if rise <= -_ARMIJO * promise:
+        if trial.objective <= state.objective - _ARMIJO * promise:
             return trial, tau
-        tau *= max(_LEAST_CUT, promise / (2 * (rise + promise)))  # a parabola's low point
+        tau /= 2
     return _w_step(problem, U, w), 1.0
 
 
@@ -1184,7 +1178,7 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
 
 def _standard_error(values: _Array) -> _Array:
     """Return the standard error of each column's mean."""
-    return values.std(axis=0).astype(float) / np.sqrt(len(values))
+    return values.std(axis=0, dtype=float) / np.sqrt(len(values))
 
 
 def _beyond(evidence: _Array, chance: float) -> _Array:
@@ -1312,7 +1306,7 @@ _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only th
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
     """Return the rows that were judged and some others, and the judgements as places among them."""
-    pool = np.union1d(given, _at_most(np.arange(n), _ENOUGH_ROWS, rng))
+    pool = np.union1d(given, _enough_of(np.arange(n), rng))
     return pool, np.searchsorted(pool, given)
 
 
@@ -1362,11 +1356,11 @@ def _closed_form(
 
     Small steps cannot turn the axes on a few judgements, so the steps begin from these.
     """
-    similar = _at_most(similar, _ENOUGH_ROWS, rng)
+    similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
-    Q = _differences(Z, _at_most(dissimilar, _ENOUGH_ROWS, rng))
+    Q = _differences(Z, _enough_of(dissimilar, rng))
     weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
-    Z = _less_its_mean(_at_most(Z, _ENOUGH_ROWS, rng))
+    Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
     values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
@@ -1538,7 +1532,7 @@ def _starting_scale(X: _Array, rng: _Rng) -> _Array:
     For a continuous column that is its standard deviation. Every 0/1 column gets the same
     scale, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = _by_column(_typical_difference, _at_most(X, _ENOUGH_ROWS, rng))
+    scale = _by_column(_typical_difference, _enough_of(X, rng))
     is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
     scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
     return scale
@@ -1633,8 +1627,7 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
         return rows
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
-    sharers = np.where(sizes > 1, np.count_nonzero(sizes > 1), len(sizes))
-    due = np.maximum(size * sizes / len(rows), size * _EVEN_SHARE / sharers)
+    due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
     quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
     quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
 
@@ -1647,9 +1640,9 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     return rows[firsts[owner] + nth]
 
 
-def _at_most(X: _Array, count: int, rng: _Rng) -> _Array:
-    """Return X, or `count` of its rows at random if it has more."""
-    return X if len(X) <= count else X[rng.choice(len(X), count, replace=False)]
+def _enough_of(X: _Array, rng: _Rng) -> _Array:
+    """Return X, or enough of its rows at random to stand for all."""
+    return X if len(X) <= _ENOUGH_ROWS else X[rng.choice(len(X), _ENOUGH_ROWS, replace=False)]
 
 
 def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None) -> _Block:
@@ -1785,12 +1778,9 @@ _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
-_NUMBERS = "real numbers, with no text (np.stack joins a column of vectors)"
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
-_SPARSE = "if it is wide its TruncatedSVD; ldmlt.fit_compressed keeps it sparse"
 _WIDE = "for more, use ldmlt.fit_compressed"
-_APART = "but counts as a class of its own; spell a class alike in text and type, or drop the rows"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -1804,11 +1794,14 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass {name}.toarray(), or {_SPARSE}")
+        raise TypeError(f"{name} is sparse: pass its toarray(), or its TruncatedSVD if it is wide")
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be {ndim}-D, and hold {_NUMBERS}: {error}") from None
+        raise TypeError(
+            f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
+            f"column of vectors): {error}"
+        ) from None
     _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
@@ -1819,7 +1812,7 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
 
 def _as_numbers(value: Any) -> _Array:
     """Convert what is surely a real number, and make NaN of what is missing."""
-    is_dataframe = hasattr(value, "columns") and hasattr(value, "iloc")
+    is_dataframe = hasattr(value, "select_dtypes")
     gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
     if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
         return value.to_numpy(float, na_value=np.nan)
@@ -1871,11 +1864,11 @@ def _check_names(**tables: Any) -> None:
 def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
     """Return n labels as Python objects, none of them missing."""
     labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
-    if labels.size and hasattr(labels.flat[0], "__dlpack__"):  # each label is an array or a tensor
+    first = next(labels.flat, None)
+    if hasattr(first, "__dlpack__"):  # each label is an array or a tensor
         labels = np.stack(y).astype(object)
-    holds_lists = labels.size and isinstance(labels.flat[0], list | set)
-    allowed = f"1-D with length {n}, one label a row ({_SEVERAL})"
-    _require(labels.shape in ((n,), (n, 1)) and not holds_lists, name, allowed, labels.shape)
+    is_one_a_row = labels.shape in ((n,), (n, 1)) and not isinstance(first, list | set)
+    _require(is_one_a_row, name, f"1-D with length {n}, one label a row ({_SEVERAL})", labels.shape)
     labels = labels.ravel()
     if any(map(_is_missing, set(labels))):
         row = list(map(_is_missing, labels)).index(True)
@@ -1912,7 +1905,10 @@ def _check_classes(y: Any, n: int) -> _Array:
     for name, spelling in zip(names, spellings, strict=True):
         first = first_names.setdefault(spelling, name)
         if first is not name:
-            _warn(f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, {_APART}")
+            _warn(
+                f"y holds {name!r} ({type(name).__name__}): it reads as {first!r}, but counts as a "
+                "class of its own; spell a class alike in text and type, or drop the rows"
+            )
             break
     if is_fractional:
         _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
@@ -1938,10 +1934,9 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
     rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
-    allowed = f"(m, {count}) whole row indices of X, from 0 to {n - 1}"
-    _require(rows.shape[1] == count and rows.dtype != bool, name, allowed, (rows.dtype, rows.shape))
-    bad = rows[~np.isin(rows, np.arange(n))]
-    _require(not len(bad), name, allowed, bad[:3])
+    is_valid = rows.shape[1] == count and rows.dtype != bool and np.isin(rows, np.arange(n)).all()
+    seen = f"{rows.shape} {rows.dtype}, from {rows.min(initial=n)} to {rows.max(initial=0)}"
+    _require(is_valid, name, f"(m, {count}) whole row indices of X, from 0 to {n - 1}", seen)
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -1969,7 +1964,7 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
     U = _floats(_check_rows(basis, name))
-    _require(d == len(U) >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    _require(len(U) == d >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
