@@ -1073,7 +1073,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     weights = _column_weights(Z, labels, options) if start.weighs_columns else 1
     Z *= weights
     start = _with_directions(start, Z, labels.partitions(rng)[0], rng)
-    Y = start.coordinates(Z)
+    Y = _less_its_mean(start.coordinates(Z))
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
     # A caller's strength raises both F and the weights, at the very end. Without one, the check
@@ -1300,10 +1300,13 @@ def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]
     The queries are a sample's held-out rows, and search among its other rows.
     """
     sample = _draw(labels.partitions(rng)[0], _SAMPLE_ROWS, rng)
-    folds = _encode(labels.groups) % _FOLDS  # the pool is sorted by class, so each gets its share
+
+    # Each few groups in turn go to different folds. As the pool is sorted by class, all get some.
+    deals = rng.random((len(labels.groups), _FOLDS)).argsort()
+    folds = deals.ravel()[_encode(labels.groups)]
     for fold in np.unique(folds[sample]):
         is_out = folds[sample] == fold
-        if not is_out.all():
+        if np.unique(labels.groups[sample[~is_out]]).size > 1:  # or nothing could be learned
             yield np.flatnonzero(folds != fold), sample[is_out], sample[~is_out]
 
 
@@ -1512,7 +1515,7 @@ def _inside_gain(Y: _Array, F: _Array, whole: Any) -> float:
 
     `whole` is the rows' variance in all directions, and Y holds the part inside U.
     """
-    inside = Y.T @ _less_its_mean(Y) / len(Y)
+    inside = Y.T @ Y / len(Y)
     outside = whole - np.trace(inside)
     return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
@@ -1541,7 +1544,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
     weights: Any = 1
     R = np.eye(E.shape[1])
     if start.R is None:  # an `init` takes the place of the closed form
-        weights, start, R = _closed_form(Z, similar, dissimilar, start, 1, rng)
+        weights, start, R = _closed_form(Z, similar, dissimilar, start, rng)
         E = _product(start.coordinates(Z * weights), R)
     alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
     count = options.max_iter or (1 if is_mined else _held_out_steps(E, triplets, alpha, rng))
@@ -1552,7 +1555,8 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
         return _in_callers_units(start, weights, R @ T @ T.T @ R.T, strength)
 
     T = _run(steps, result, options)
-    if options.strength is not None or _is_sound(_product(E, T), similar, "strength=1", rng):
+    E = _product(E, T)
+    if options.strength is not None or _is_sound(E, similar, dissimilar, is_mined, rng):
         return result(T)
     return result(T, strength=0)
 
@@ -1585,7 +1589,8 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
 
 _MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
-_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
+_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
+_MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
 _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
@@ -1610,10 +1615,6 @@ def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
-def _any_pairs(n: int, rng: _Rng) -> _Array:
-    return rng.integers(n, size=(_ENOUGH_ROWS, 2))
-
-
 def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
     """Return the classes that the similar pairs join up into, unless dissimilar ones deny them.
 
@@ -1626,20 +1627,26 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
-    """Tell whether learning brought the similar pairs nearer than random ones; warn if not."""
-    if _share_nearer(E, similar, _any_pairs(len(E), rng), rng) >= _SOUND:
+def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
+    """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
+
+    The random pairs are the dissimilar ones with their partners shuffled, since pairs of any rows
+    are mostly similar where one class holds most rows. Swapped judgements look mined, and a few
+    of them in many columns can be met by chance, so those must do better.
+    """
+    by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
+    if _share_nearer(E, similar, rng.permuted(dissimilar, axis=0), rng) >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "
         "metric is returned. Similar and dissimilar may be swapped, or many may be wrong answers; "
-        f"pass {keyword} to learn all the same"
+        "to learn all the same, pass strength=1 to ldmlt or a gamma to smml"
     )
     return False
 
 
 def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, strength: float, rng: _Rng
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
 ) -> tuple[_Array, _Start, _Array]:
     """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
 
@@ -1648,13 +1655,13 @@ def _closed_form(
     similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
     Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
+    weights = _pair_weights(P, Q) ** start.weighs_columns
     Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
     values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
     power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
-    return weights, start, axes * values ** (strength * power / 2)
+    return weights, start, axes * values ** (power / 2)
 
 
 def _pair_weights(P: _Array, Q: _Array) -> _Array:

@@ -759,7 +759,7 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
     labels = _Labels(labels.classes[pool], labels.groups[pool])
     tamed = _tame(_rescaled(X[pool], start.scale))
     if start.weighs_columns:
-        weights = _column_weights(tamed, labels, options) ** options.strength
+        weights = _column_weights(tamed, labels, options)
         tamed *= weights
         start = start._replace(scale=start.scale / weights)
     start = _with_directions(start, tamed, labels.classes, rng)
@@ -910,7 +910,6 @@ _TAU_GROWTH = 1.5  # a search on U starts at this many times the last step, so t
 _DIFFERENCE = 1e-6  # the relative step that measures R's curvature, well above rounding
 _DAMPING = 0.1  # bounds a Newton step where the objective is flat
 _LEAST_GAP = 1e-3  # squared, between two w and as a share of their mean, when judging curvature
-_LEAST_CURVATURE = 1e-9  # as a share of the mean one, so that no step divides by zero
 
 
 def _batch(problem: _Problem, U: _Array, w: _Array, tol: float) -> _Rounds:
@@ -1094,7 +1093,7 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
         tilt_curvature += 2 * np.linalg.norm(tilt_gradient, axis=0)
         gradient = np.vstack([gradient, tilt_gradient])
         curvature = np.vstack([curvature, np.broadcast_to(tilt_curvature, (d, p))])
-    return gradient, curvature + _LEAST_CURVATURE * curvature.mean() + _NEGLIGIBLE
+    return gradient, curvature + _NEGLIGIBLE
 
 
 def _weighted(A: _Array, weights: _Array) -> _Array:
@@ -1235,7 +1234,8 @@ def _fit_given(
     tamed = _tame(_rescaled(X[pool], start.scale))
     is_similar = sign > 0
     similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
-    dissimilar = _any_pairs(len(pool), rng) if is_similar.all() else pairs[~is_similar]
+    any_pairs = rng.integers(len(pool), size=(_ENOUGH_ROWS, 2))
+    dissimilar = any_pairs if is_similar.all() else pairs[~is_similar]
     is_mined = _share_nearer(start.coordinates(tamed), similar, dissimilar, rng) < _MINED
     classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined and b is None else None
     if classes is not None:
@@ -1253,7 +1253,7 @@ def _fit_given(
     if start.R is None:
         if b is not None and options.rank is None:  # the part outside U would spoil the targets
             M0 = start._replace(rank=None)
-        weights, M0, R = _closed_form(tamed, similar, dissimilar, M0, options.strength, rng)
+        weights, M0, R = _closed_form(tamed, similar, dissimilar, M0, rng)
         M0 = M0._replace(scale=start.scale / weights, R=R)
         tamed *= weights
     E = M0.coordinates(tamed if b is None else _rescaled(X[pool], M0.scale))  # targets have units
@@ -1262,7 +1262,7 @@ def _fit_given(
     p = _lowered_rank(posed.Z, options)
     result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
     U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
-    if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, "a gamma", rng):
+    if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, dissimilar, is_mined, rng):
         return result(U, w)
     start = start._replace(U=M0.U)
     return _in_callers_units(
@@ -1296,7 +1296,8 @@ def _posed(
 
 _MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
-_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned
+_SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
+_MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
 _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
@@ -1321,10 +1322,6 @@ def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
-def _any_pairs(n: int, rng: _Rng) -> _Array:
-    return rng.integers(n, size=(_ENOUGH_ROWS, 2))
-
-
 def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
     """Return the classes that the similar pairs join up into, unless dissimilar ones deny them.
 
@@ -1337,20 +1334,26 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(E: _Array, similar: _Array, keyword: str, rng: _Rng) -> bool:
-    """Tell whether learning brought the similar pairs nearer than random ones; warn if not."""
-    if _share_nearer(E, similar, _any_pairs(len(E), rng), rng) >= _SOUND:
+def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
+    """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
+
+    The random pairs are the dissimilar ones with their partners shuffled, since pairs of any rows
+    are mostly similar where one class holds most rows. Swapped judgements look mined, and a few
+    of them in many columns can be met by chance, so those must do better.
+    """
+    by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
+    if _share_nearer(E, similar, rng.permuted(dissimilar, axis=0), rng) >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "
         "metric is returned. Similar and dissimilar may be swapped, or many may be wrong answers; "
-        f"pass {keyword} to learn all the same"
+        "to learn all the same, pass strength=1 to ldmlt or a gamma to smml"
     )
     return False
 
 
 def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, strength: float, rng: _Rng
+    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
 ) -> tuple[_Array, _Start, _Array]:
     """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
 
@@ -1359,13 +1362,13 @@ def _closed_form(
     similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
     Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) ** (strength * start.weighs_columns)
+    weights = _pair_weights(P, Q) ** start.weighs_columns
     Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
     values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
     power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
-    return weights, start, axes * values ** (strength * power / 2)
+    return weights, start, axes * values ** (power / 2)
 
 
 def _pair_weights(P: _Array, Q: _Array) -> _Array:
@@ -2024,7 +2027,6 @@ class _Options(NamedTuple):
     regularizer: _Regularizer
     block_size: int | None
     gamma: float | None
-    strength: float  # of what is learned outside the solver; it vanishes with a caller's gamma
     rank: int | None
     max_iter: int
     tol: float | None
@@ -2066,7 +2068,6 @@ def _check_options(
         regularizer,
         block_size,
         None if gamma is None else _check_number(gamma, "gamma", 0),
-        min(gamma or 1, 1),
         None if rank is None else _check_count(rank, "rank"),
         _check_count(max_iter, "max_iter"),
         _check_optional(tol, "tol"),

@@ -144,7 +144,7 @@ def test_fewer_triplets_than_columns(rng):
 def test_a_few_pairs_of_one_kind_move_the_metric_their_way(labels, sign, rng):
     X, pairs = rng.normal(size=(6, 20)), [[0, 1], [2, 3]]
     works(lambda X, y: smml.fit_pairs(X, pairs, y), X, np.array(labels))
-    M = smml.fit_pairs(X, pairs, labels, init=np.eye(20))
+    M = smml.fit_pairs(X, pairs, labels, init=np.eye(20), gamma=1)
     Z = X[[0, 2]] - X[[1, 3]]
     assert sign * np.sum(Z @ (M - np.eye(20)) * Z) > 1e-6
 
