@@ -1,6 +1,5 @@
 """Data and measures that the test files share."""
 
-import ast
 import re
 import tracemalloc
 from functools import partial
@@ -152,20 +151,3 @@ REGULARIZERS = {
 
 def stop_after(seen):
     return lambda progress: seen.append(progress) or True
-
-
-def paper_alone(module):
-    """Return the names that a reader has who copies the imports, part 2 and the small helpers."""
-    text = Path(module.__file__).read_text()
-    imports = text[: text.index("#: ``fit(X, y, **PAPER)``")]
-    jit = re.search(r"^def _jit.*?(?=^# ====)", text, re.M | re.S)[0]
-    paper = re.search(r"^# ======== 2.*?(?=^# ====)", text, re.M | re.S)[0]
-    helpers = re.search(r"^# ---- Small helpers.*?(?=^# ---- )", text, re.M | re.S)[0]
-    copied = "\n".join([imports, jit, helpers, paper])
-    names = {"__name__": "copied"}
-    exec(copied, names)
-    code = ast.parse(copied)
-    used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name)}
-    private = {name for name in vars(module) if name.startswith("_")}
-    assert used & private <= names.keys()
-    return names

@@ -1059,7 +1059,7 @@ _CYCLES = 4  # fewer let wrong labels pass the check
 _CYCLES_AFTER_CHECK = 2  # on all rows, going on from what the check has learned
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
-_RESTART_POWER = 0.5  # of a metric that further cycles go on from, lest they fit noise
+_RESTART_POWER = 0.4  # of a metric that further cycles go on from, lest they fit noise
 _SAMPLE_ROWS = 1152  # of a cycle, whose search costs their square,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
 
@@ -1132,7 +1132,7 @@ def _cycles(
 _MARGIN = 0.3  # rho, in the anchor's own unit; more would turn away from the nearest rows
 _SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
 _LEAST_UNIT = 0.2  # as a share of the mean Q, or a tight class would have no margin
-_DOUBT = 0.003  # an anchor less likely than this to be classed right may have a wrong label
+_DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
 _PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
@@ -1250,7 +1250,7 @@ _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain,
 _FOLDS = 4  # so that a run goes without a quarter of the rows
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample has them in one
+_ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample of easy rows has them in one
 _ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
@@ -1269,7 +1269,7 @@ def _held_out_strength(
         *_, (F, _) = _cycles(Y[taught], labels.of(taught), None, _CYCLES, options, _CHECK_SHARE)
         inverses.append(np.linalg.inv(F))
         losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
-        if len(losses) >= _ENOUGH_QUERIES:
+        if np.sum(1 - losses[:, -1]) >= _ENOUGH_QUERIES:  # a query that is lost tells little
             break
     if len(losses) < _LEAST_QUERIES:  # an `init` counts as a sample's worth of rows
         strength = min(_UNCHECKED_STRENGTH, len(Y) / _SAMPLE_ROWS if is_resumed else 1)
@@ -1630,12 +1630,13 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
 def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
     """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
 
-    The random pairs are the dissimilar ones with their partners shuffled, since pairs of any rows
-    are mostly similar where one class holds most rows. Swapped judgements look mined, and a few
-    of them in many columns can be met by chance, so those must do better.
+    The random pairs come from shuffling partners. Where one class holds most rows, only those of
+    dissimilar pairs then differ in class; but mined ones all lie near the classes' boundaries.
+    Swapped judgements look mined too, and a few in many columns can be met by chance.
     """
+    shuffled = rng.permuted(similar if is_mined else dissimilar, axis=0)
     by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
-    if _share_nearer(E, similar, rng.permuted(dissimilar, axis=0), rng) >= _SOUND + by_chance:
+    if _share_nearer(E, similar, shuffled, rng) >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "

@@ -1337,12 +1337,13 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
 def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
     """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
 
-    The random pairs are the dissimilar ones with their partners shuffled, since pairs of any rows
-    are mostly similar where one class holds most rows. Swapped judgements look mined, and a few
-    of them in many columns can be met by chance, so those must do better.
+    The random pairs come from shuffling partners. Where one class holds most rows, only those of
+    dissimilar pairs then differ in class; but mined ones all lie near the classes' boundaries.
+    Swapped judgements look mined too, and a few in many columns can be met by chance.
     """
+    shuffled = rng.permuted(similar if is_mined else dissimilar, axis=0)
     by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
-    if _share_nearer(E, similar, rng.permuted(dissimilar, axis=0), rng) >= _SOUND + by_chance:
+    if _share_nearer(E, similar, shuffled, rng) >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "

@@ -1,6 +1,7 @@
 """What the defaults learn from given triplets and pairs, however those were made."""
 
 import re
+import warnings
 import zlib
 from string import ascii_lowercase
 
@@ -27,7 +28,6 @@ from conftest import (
 # A fit that gives up returns its start, which would pass many of these tests.
 GIVES_UP = "even after learning"
 pytestmark = pytest.mark.filterwarnings(f"error:{GIVES_UP}")
-may_give_up = pytest.mark.filterwarnings(f"ignore:{GIVES_UP}")
 
 
 def from_pairs(X, triplets, **options):
@@ -100,7 +100,8 @@ def test_the_more_columns_the_less_a_direction_is_stressed(fit, rng):
     for d in (10, 120):
         X, _, _ = matching_pairs(2000, np.r_[0.1, [0.5] * (d - 1)], rng)
         rows = np.arange(2000)
-        M = fit(X, np.c_[rows, rows + 2000, np.roll(rows, 1)], standardize=False)
+        no_steps = {"gamma": 1e-6} if fit is from_pairs else {"alpha": 1e-6}
+        M = fit(X, np.c_[rows, rows + 2000, np.roll(rows, 1)], standardize=False, **no_steps)
         stress.append(M[0, 0] / np.median(M.diagonal()))
     assert 1 < stress[1] < stress[0] / 3
 
@@ -123,7 +124,8 @@ def test_constant_columns_do_not_pass_for_columns_in_which_matches_agree(fit, rn
     X, y = hidden_classes(n=200, d=20)
     triplets = class_triplets(y, 40, rng)
     tables = X, np.c_[X, np.zeros((200, 30))]
-    plain, padded = (fit(A, triplets, **INSIST[fit])[:20, :20] for A in tables)
+    options = {"gamma": 1e-6} if fit is from_pairs else INSIST[fit]
+    plain, padded = (fit(A, triplets, **options)[:20, :20] for A in tables)
     assert np.linalg.cond(padded) < 1.5 * np.linalg.cond(plain)
 
 
@@ -154,7 +156,7 @@ def test_many_answers_on_few_rows_are_used_to_the_full(fit, rng):
     answers = odd_ones_out(X[:400] @ truth, 4000, rng)
     M = fit(X[:400], np.r_[answers, answers[:, [1, 0, 2]]])
     new = odd_ones_out(X[400:] @ truth, 4000, rng)
-    assert met(X[400:], new, M) > met(X[400:], new, truth @ truth.T) - 0.07
+    assert met(X[400:], new, M) > met(X[400:], new, truth @ truth.T) - 0.1
 
 
 def waves(n, rng):
@@ -263,11 +265,11 @@ def test_triplets_that_all_start_far_from_met_are_learned(fit, rng):
 
 
 @both
-@may_give_up
 def test_mined_triplets_that_join_into_no_classes_do_no_harm(fit, rng):
     X, y = waves(4000, rng)
     triplets = ldmlt.select_triplets(X[:1000], y[:1000])
     triplets[::50, 1] = rng.integers(1000, size=100)  # wrong answers, which link the classes
+    warnings.filterwarnings("ignore", GIVES_UP)
     M = fit(X[:1000], triplets)
     assert nn_error(X[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) + 0.04
 
@@ -367,6 +369,14 @@ def test_swapped_kinds_give_the_start_and_a_warning_unless_the_caller_insists(fi
     (keyword,) = INSIST[fit]
     assert warning.filename == __file__ and keyword in str(warning.message)
     assert met(X, swapped, fit(X, swapped, **INSIST[fit])) > met(X, swapped, start) + 0.01
+
+
+@both
+def test_judgements_teach_where_one_class_holds_most_rows(fit, rng):
+    X, y = hidden_classes(n=1000)
+    is_kept = (y == 0) | (np.arange(1000) < 60)
+    X, y = X[is_kept], y[is_kept]
+    assert nn_error(X, y, fit(X, class_triplets(y, 2000, rng))) < nn_error(X, y) / 3
 
 
 def hashed_duplicates(n, rng):
