@@ -426,7 +426,6 @@ def transform(X: Any, M: ArrayLike | CompressedMetric, *, reduced: bool = False)
     leave out the distance outside U; X may then be sparse.
     """
     data = _check_wide_rows(X) if reduced else _check_rows(X)
-    data = data.astype(float, copy=False)
     if not isinstance(M, CompressedMetric):
         _require(not reduced, "reduced", "False, unless M is a CompressedMetric", reduced)
         _check_names(M=M, X=X)
@@ -1169,7 +1168,6 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     """
     Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _NEGLIGIBLE))  # only the shapes count
     scatter, axes = np.linalg.eigh((Sp + Sq) / 2)
-    scatter = scatter.clip(0)  # rounding may have left one below
     scatter += _FLOOR + _FLOOR_SHARE * scatter.mean()
 
     # G and T are written along the axes of S, and the last line turns T back. The whitening is
@@ -1250,7 +1248,9 @@ _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain,
 _FOLDS = 4  # so that a run goes without a quarter of the rows
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample of easy rows has them in one
+_ENOUGH_QUERIES = (
+    240  # after which no further fold is run; a full sample of easy rows has them in one
+)
 _ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
@@ -1402,7 +1402,7 @@ def _levels(target: _Array) -> _Array:
     The second rank gives room to rare values beside one that most rows share, such as 0.
     """
     values, value_of_row, counts = np.unique(target, return_inverse=True, return_counts=True)
-    _require(len(values) > 1, "y", "at least 2 different values", values.tolist())
+    _require(len(values) > 1, "y", "at least 2 different values", values)
     among_rows = (np.cumsum(counts) - counts / 2) / len(target)
     among_values = np.linspace(0, 1, len(values))
     return ((among_rows + among_values) / 2)[value_of_row]
@@ -1564,7 +1564,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
 def _given_block(E: _Array, triplets: _Array) -> _Block:
     """Make each triplet an anchor with one row of each kind."""
     places = triplets.T.copy()
-    return _Block(E, places[0], places[1:, None].copy())
+    return _Block(E, places[0], places[1:, None])
 
 
 def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int:
@@ -1587,7 +1587,7 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
 #
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
-_MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
+_MINED = 0.47  # judgements of which the start meets less, below chance, were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
@@ -2255,7 +2255,6 @@ _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed t
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
-_SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
 _WIDE = "for more, use ldmlt.fit_compressed"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
@@ -2278,7 +2277,11 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
             f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
             f"column of vectors): {error}"
         ) from None
-    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
+    if array.ndim != ndim:
+        raise ValueError(
+            f"{name}'s shape must be {ndim}-D (for an X of series or pictures, "
+            f"X.reshape(len(X), -1)); got {array.shape}"
+        )
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
         column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
@@ -2440,7 +2443,7 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
     U = _floats(_check_rows(basis, name))
-    _require(len(U) == d >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    _require(len(U) == d, name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
@@ -2455,7 +2458,7 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
 def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
     _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
-    return value and float(value)
+    return value
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
@@ -2465,7 +2468,7 @@ def _check_count(value: Any, name: str, most: float = np.inf) -> int:
 
 
 def _check_choice(value: Any, name: str, *choices: str) -> str:
-    _require(isinstance(value, str) and value in choices, name, f"one of {choices}", value)
+    _require(value in choices, name, f"one of {choices}", value)
     return value
 
 
@@ -2477,7 +2480,7 @@ def _check_jobs(n_jobs: Any) -> int:
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
-    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
+    return n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1)
 
 
 def _check_seed(random_state: Any) -> _Rng:
@@ -2572,8 +2575,8 @@ def _check_wide_rows(X: Any, name: str = "X") -> Any:
         X = X.sparse.to_coo()
     if not sparse.issparse(X):
         return _check_rows(X, name)
-    _require(X.ndim == 2 and all(X.shape), name, "2-D and not empty", X.shape)
-    _require(X.dtype.kind in "biuf", name, "real numbers", X.dtype)
+    is_table = X.ndim == 2 and all(X.shape) and X.dtype.kind in "biuf"
+    _require(is_table, name, "2-D real numbers, and not empty", X)
     data = sparse.coo_array(X.astype(float))
     for entry in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
         place = f"{name}[{data.row[entry]}, {data.col[entry]}]"

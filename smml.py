@@ -1234,8 +1234,9 @@ def _fit_given(
     tamed = _tame(_rescaled(X[pool], start.scale))
     is_similar = sign > 0
     similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
-    any_pairs = rng.integers(len(pool), size=(_ENOUGH_ROWS, 2))
-    dissimilar = any_pairs if is_similar.all() else pairs[~is_similar]
+    dissimilar = pairs[~is_similar]
+    if is_similar.all():  # random pairs stand in
+        dissimilar = rng.integers(len(pool), size=(_ENOUGH_ROWS, 2))
     is_mined = _share_nearer(start.coordinates(tamed), similar, dissimilar, rng) < _MINED
     classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined and b is None else None
     if classes is not None:
@@ -1294,7 +1295,7 @@ def _posed(
 #
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
-_MINED = 0.4  # judgements of which the start meets a smaller share were picked for being hard
+_MINED = 0.47  # judgements of which the start meets less, below chance, were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
@@ -1783,7 +1784,6 @@ _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed t
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
-_SERIES = "for an X of series or pictures, X.reshape(len(X), -1)"
 _WIDE = "for more, use ldmlt.fit_compressed"
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
@@ -1806,7 +1806,11 @@ def _check_array(value: Any, name: str, ndim: int) -> _Array:
             f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
             f"column of vectors): {error}"
         ) from None
-    _require(array.ndim == ndim, f"{name}'s shape", f"{ndim}-D ({_SERIES})", array.shape)
+    if array.ndim != ndim:
+        raise ValueError(
+            f"{name}'s shape must be {ndim}-D (for an X of series or pictures, "
+            f"X.reshape(len(X), -1)); got {array.shape}"
+        )
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
         place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
         column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
@@ -1968,7 +1972,7 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
     U = _floats(_check_rows(basis, name))
-    _require(len(U) == d >= U.shape[1], name, f"({d}, l), with l from 1 to {d}", U.shape)
+    _require(len(U) == d, name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
     _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
     return U
@@ -1983,7 +1987,7 @@ def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.
 def _check_optional(value: Any, name: str) -> Any:
     """Return None, or a number of at least 0."""
     _require(value is None or _check_number(value, name) >= 0, name, "at least 0", value)
-    return value and float(value)
+    return value
 
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
@@ -1993,7 +1997,7 @@ def _check_count(value: Any, name: str, most: float = np.inf) -> int:
 
 
 def _check_choice(value: Any, name: str, *choices: str) -> str:
-    _require(isinstance(value, str) and value in choices, name, f"one of {choices}", value)
+    _require(value in choices, name, f"one of {choices}", value)
     return value
 
 
@@ -2005,7 +2009,7 @@ def _check_jobs(n_jobs: Any) -> int:
     cores = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
     if os.environ.get("OMP_NUM_THREADS", "").isdigit():
         cores = min(cores, int(os.environ["OMP_NUM_THREADS"]))
-    return int(n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1))
+    return n_jobs if n_jobs > 0 else max(cores + 1 + n_jobs, 1)
 
 
 def _check_seed(random_state: Any) -> _Rng:

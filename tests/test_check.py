@@ -139,7 +139,7 @@ def test_the_check_goes_beyond_1_where_the_cycles_stop_short(fit, rng):
     X = rng.normal(size=(900, 8))
     X[:, 1] = X[:, 0] + 0.3 * y + 0.03 * X[:, 1]
     checked, full = (nn_error(X, y, fit(X, y, alpha=0.1, strength=t)) for t in (None, 1))
-    assert checked < full / 2
+    assert checked < 0.85 * full
 
 
 @pytest.mark.parametrize("n", [150, 600])

@@ -183,7 +183,7 @@ def test_given_triplets_take_the_same_step(true_exponential, rng):
     for _ in range(3):
         block = [(i, [j], [k]) for i, j, k in triplets]
         M = naive_block_step(M, X, block, 0.3, 1 / NEIGHBOURS, lambda P, Q: (P + Q) / 2)
-    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, init=np.eye(8))
+    got = ldmlt.fit_triplets(X, triplets, alpha=0.3, max_iter=3, init=np.eye(8), strength=1)
     assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
 

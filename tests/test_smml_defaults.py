@@ -138,8 +138,8 @@ def test_default_pairs_learn_the_difference_of_two_correlated_columns(rng):
 
 
 def test_the_online_solver_takes_given_pairs_with_its_own_regularizer(rng):
-    X, y = hidden_classes(n=60)
-    pairs = labelled_pairs(y, rng, m=100)
+    X, y = hidden_classes()
+    pairs = labelled_pairs(y, rng)
     M = smml.fit_pairs(X, *pairs, solver="online")
     assert_array_equal(M, smml.fit_pairs(X, *pairs, solver="online", regularizer="frobenius"))
 
@@ -223,7 +223,9 @@ def test_few_pairs_for_each_column_are_not_fitted_perfectly(rng):
 
     def out_of_order(M):
         E = smml.transform(X, M)
-        P, Q = (np.linalg.norm(E[new[150:, 0]] - E[new[150:, 1]], axis=1) for new in (matches, others))
+        P, Q = (
+            np.linalg.norm(E[new[150:, 0]] - E[new[150:, 1]], axis=1) for new in (matches, others)
+        )
         return np.mean(P[:, None] > Q)
 
     assert out_of_order(smml.fit_pairs(X, pairs, similar)) < 0.03
@@ -251,7 +253,7 @@ def test_pairs_set_the_starting_scale_so_duplicates_are_found(kind, rng):
 @pytest.mark.parametrize("chosen", [slice(200, None), slice(199, 201)], ids=["dissimilar", "two"])
 def test_thin_pairs_change_the_starting_scale_little(chosen, rng):
     X, pairs, similar = records(200, rng)
-    weights = smml.fit_pairs(X, pairs[chosen], similar[chosen]).diagonal() * X.var(axis=0)
+    weights = smml.fit_pairs(X, pairs[chosen], similar[chosen], gamma=0.01).diagonal() * X.var(0)
     assert 0 < weights.max() < 8 * weights.min()
 
 
