@@ -966,7 +966,7 @@ def _experiment(
         rho = high - low
     dynamic = partial(_boundary_triplets, y=y, N=N, rng=rng, n_jobs=n_jobs)
     first_triplets = dynamic(_Distances(X, M, U)) if strategy == "static" else None
-    picks: dict[str, Any] = {
+    picks: Any = {
         "dynamic": dynamic,
         "static": lambda D: first_triplets,
         "random": lambda D: _random_triplets(y, N, rng),
@@ -1072,7 +1072,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     weights = _column_weights(Z, labels, options) if start.weighs_columns else 1
     Z *= weights
     start = _with_directions(start, Z, labels.partitions(rng)[0], rng)
-    Y = _less_its_mean(start.coordinates(Z))
+    Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
     # A caller's strength raises both F and the weights, at the very end. Without one, the check
@@ -1119,8 +1119,7 @@ def _cycles(
         blocks = []
         for sample in labels.samples(size, options.rng, options.strategy):
             blocks.append(_near_triplets(_product(Y[sample.rows], R), sample, options.n_jobs))
-        steps = _block_steps(blocks, options.alpha or _ALPHA)
-        *_, (T, updates) = islice(steps, _STEPS)
+        *_, (T, updates) = islice(_block_steps(blocks, options.alpha or _ALPHA), _STEPS)
         R = R @ T
         sum_of_inverses += np.linalg.inv(R @ R.T)
         yield np.linalg.inv(sum_of_inverses / cycle), updates
@@ -1168,6 +1167,7 @@ def _block_step(Sp: _Array, Sq: _Array, alpha: float) -> _Array:
     """
     Sp = Sp * (np.trace(Sq) / (np.trace(Sp) + _NEGLIGIBLE))  # only the shapes count
     scatter, axes = np.linalg.eigh((Sp + Sq) / 2)
+    scatter = scatter.clip(0)  # rounding may have left one below
     scatter += _FLOOR + _FLOOR_SHARE * scatter.mean()
 
     # G and T are written along the axes of S, and the last line turns T back. The whitening is
@@ -1515,7 +1515,7 @@ def _inside_gain(Y: _Array, F: _Array, whole: Any) -> float:
 
     `whole` is the rows' variance in all directions, and Y holds the part inside U.
     """
-    inside = Y.T @ Y / len(Y)
+    inside = Y.T @ _less_its_mean(Y) / len(Y)
     outside = whole - np.trace(inside)
     return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
@@ -1610,8 +1610,7 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
 
 def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     """Return the chance that one of the first pairs is no farther than one of the second."""
-    P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
-    Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
+    P, Q = (_differences(E, rng.choice(pairs, _ENOUGH_ROWS)) for pairs in (first, second))
     return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
@@ -1630,13 +1629,14 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
 def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
     """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
 
-    The random pairs come from shuffling partners. Where one class holds most rows, only those of
-    dissimilar pairs then differ in class; but mined ones all lie near the classes' boundaries.
+    The random pairs are those of either kind, with their partners shuffled. Shuffled similar pairs
+    mostly stay similar where one class holds most rows, and mined dissimilar ones stay near.
     Swapped judgements look mined too, and a few in many columns can be met by chance.
     """
-    shuffled = rng.permuted(similar if is_mined else dissimilar, axis=0)
+    kinds = similar, dissimilar
+    share = max(_share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in kinds)
     by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
-    if _share_nearer(E, similar, shuffled, rng) >= _SOUND + by_chance:
+    if share >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "
@@ -1715,7 +1715,7 @@ def _fit_stream(chunks: Iterable[Any], fit_pool: Callable[..., Any], options: _O
     for iteration, (X, y, extremes) in enumerate(_pools(chunks, options.rng), 1):
         _say(options.verbose, f"batch {iteration}: {len(y)} rows in the pool")
         if options.callback:
-            cycles: list[_Progress] = []
+            cycles: Any = []
             draft = options._replace(
                 rng=_check_seed(seed), verbose=False, callback=cycles.append, is_draft=True
             )
@@ -1731,7 +1731,7 @@ def _pools(chunks: Iterable[Any], rng: _Rng) -> Iterator[tuple[Any, _Array, _Arr
 
     Each row gets a random key. The classes share the pool evenly, and keep their lowest keys.
     """
-    pool: list[tuple[Any, _Array]] = []
+    pool: Any = []  # its X and y, once there is one
     keys = np.empty(0)
     extremes: Any = []
     for batch in _batches(chunks, _ENOUGH_ROWS):
@@ -2405,7 +2405,7 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     if groups is None:
         return np.arange(n)
     codes = _encode(_check_labels(groups, n, "groups"))
-    if len(set(zip(classes, codes[rows], strict=True))) == len(set(classes)):
+    if len(set(classes * n + codes[rows])) == len(set(classes)):  # one number a class and group
         raise ValueError("no class lies in two groups, but similar rows must come from two")
     return codes
 

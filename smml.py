@@ -1318,8 +1318,7 @@ def _differences(E: _Array, pairs: _Array) -> _Array:
 
 def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
     """Return the chance that one of the first pairs is no farther than one of the second."""
-    P = _differences(E, rng.choice(first, _ENOUGH_ROWS))
-    Q = _differences(E, rng.choice(second, _ENOUGH_ROWS))
+    P, Q = (_differences(E, rng.choice(pairs, _ENOUGH_ROWS)) for pairs in (first, second))
     return np.mean(_squared_norms(P) <= _squared_norms(Q))
 
 
@@ -1338,13 +1337,14 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
 def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
     """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
 
-    The random pairs come from shuffling partners. Where one class holds most rows, only those of
-    dissimilar pairs then differ in class; but mined ones all lie near the classes' boundaries.
+    The random pairs are those of either kind, with their partners shuffled. Shuffled similar pairs
+    mostly stay similar where one class holds most rows, and mined dissimilar ones stay near.
     Swapped judgements look mined too, and a few in many columns can be met by chance.
     """
-    shuffled = rng.permuted(similar if is_mined else dissimilar, axis=0)
+    kinds = similar, dissimilar
+    share = max(_share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in kinds)
     by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
-    if _share_nearer(E, similar, shuffled, rng) >= _SOUND + by_chance:
+    if share >= _SOUND + by_chance:
         return True
     _warn(
         "even after learning, the similar rows are hardly nearer than random ones, so the starting "
@@ -1934,7 +1934,7 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
     if groups is None:
         return np.arange(n)
     codes = _encode(_check_labels(groups, n, "groups"))
-    if len(set(zip(classes, codes[rows], strict=True))) == len(set(classes)):
+    if len(set(classes * n + codes[rows])) == len(set(classes)):  # one number a class and group
         raise ValueError("no class lies in two groups, but similar rows must come from two")
     return codes
 

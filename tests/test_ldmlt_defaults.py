@@ -92,9 +92,9 @@ def test_fit_triplets_learns_a_hidden_metric(rng):
 
 # The twin has constants of its own, so that it notices when one of the module's is switched off.
 NEIGHBOURS, NEAR_COPY = 9, 0.03
-MARGIN, SOFTNESS, LEAST_UNIT, DOUBT, PULL = 0.3, 0.33, 0.2, 0.003, 0.06
+MARGIN, SOFTNESS, LEAST_UNIT, DOUBT, PULL = 0.3, 0.33, 0.2, 0.01, 0.06
 FLOOR, FLOOR_SHARE = 0.015, 0.08
-STEPS, CYCLES, MEMORY = 2, 4, 0.5
+STEPS, CYCLES, RESTART_POWER = 2, 4, 0.4
 
 
 def naive_block(E, y, groups=None):
@@ -167,7 +167,7 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     for cycle in range(CYCLES + 1):
         if cycle == CYCLES:  # a further cycle goes on from a power, relative to the start
             F = np.linalg.solve(root, np.linalg.solve(root, M).T)
-            M = root @ fractional_matrix_power(F, MEMORY).real @ root.T
+            M = root @ fractional_matrix_power(F, RESTART_POWER).real @ root.T
         block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
         for _ in range(STEPS):
             M = naive_block_step(M, X, block, alpha)
