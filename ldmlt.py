@@ -1633,9 +1633,10 @@ def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rn
     mostly stay similar where one class holds most rows, and mined dissimilar ones stay near.
     Swapped judgements look mined too, and a few in many columns can be met by chance.
     """
-    kinds = similar, dissimilar
-    share = max(_share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in kinds)
-    by_chance = is_mined * min(E.shape[1] / len(dissimilar), _MOST_CHANCE)
+    share = max(
+        _share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in (similar, dissimilar)
+    )
+    by_chance = is_mined * min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)
     if share >= _SOUND + by_chance:
         return True
     _warn(

@@ -1,6 +1,9 @@
 """The manual's code and links."""
 
+import ast
+import importlib
 import re
+import sys
 import textwrap
 from pathlib import Path
 
@@ -10,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import ldmlt
 import smml
-from conftest import ROOT, hidden_classes
+from conftest import ROOT, hidden_classes, missed_precision
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -19,8 +22,44 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+@pytest.fixture
+def paper_copies(tmp_path, monkeypatch):
+    """Follow the manual: copy each module, and delete the parts that it names."""
+    for name in ("ldmlt", "smml"):
+        page = (ROOT / "docs" / f"{name}.md").read_text()
+        told = re.search(r"Copy `(.+?)` to `(.+?)`, and delete parts (.+?)\. .*? `(=+)`", page)
+        source, copy, numbers, line = told.groups()
+        parts = re.split(rf"^(?=# {line})", (ROOT / source).read_text(), flags=re.M)
+        kept = [part for number, part in enumerate(parts) if str(number) not in numbers]
+        assert len(kept) == 2
+        (tmp_path / copy).write_text("".join(kept))
+        monkeypatch.delitem(sys.modules, f"{name}_paper", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ldmlt", "smml"])
+def test_the_papers_part_learns_alone_from_labels_in_any_order(name, paper_copies, rng):
+    wine = pytest.importorskip("sklearn.datasets").load_wine(return_X_y=True)
+    order = rng.permutation(len(wine[1]))
+    names = {"shuffled": (wine[0][order], 7 * wine[1][order])}
+    block = blocks(ROOT / "docs" / f"{name}.md")[0]
+    exec(block.replace("load_wine(return_X_y=True)", "shuffled"), names)
+    X, y, M = names["X"], names["y"], names["M"]
+    assert np.any(np.diff(y) < 0)
+    assert missed_precision(X, y, M) < missed_precision(X, y) / 2
+
+
+@pytest.mark.parametrize("name", ["ldmlt", "smml"])
+def test_the_papers_part_uses_nothing_of_the_other_parts(name, paper_copies):
+    copy = importlib.import_module(f"{name}_paper")
+    paper = Path(copy.__file__).read_text().split("# ======== 2.")[1].partition("\n")[2]
+    used = {node.id for node in ast.walk(ast.parse(paper)) if isinstance(node, ast.Name)}
+    private = {word for word in vars(sys.modules[name]) if word.startswith("_")}
+    assert used & private <= vars(copy).keys()
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_a_pages_blocks_run_in_order(page, tmp_path, monkeypatch):
+def test_a_pages_blocks_run_in_order(page, paper_copies, tmp_path, monkeypatch):
     pytest.importorskip("sklearn")
     pytest.importorskip("pandas")
     pytest.importorskip("matplotlib").use("agg")
@@ -87,7 +126,7 @@ def test_the_saving_recipe_takes_names_that_are_numbers(tmp_path, monkeypatch):
     assert list(names["M"].columns[:2]) == ["400", "402"] and names["E"].shape == (300, 3)
 
 
-def test_the_manuals_pair_step_is_the_modules():
+def test_the_manuals_pair_step_is_the_modules(paper_copies):
     pytest.importorskip("sklearn")
     names = {}
     for block in blocks(ROOT / "docs" / "smml.md"):

@@ -179,6 +179,7 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
 
 def test_given_triplets_take_the_same_step(true_exponential, rng):
     X, y = hidden_classes(n=60)
+    X[:, 2] += 2 * y  # or they might pass for mined, and be drawn anew
     triplets, M = class_triplets(y, 80, rng), np.eye(8)
     for _ in range(3):
         block = [(i, [j], [k]) for i, j, k in triplets]

@@ -162,7 +162,7 @@ def column_weights(fit, X, y):
         M = fit(X, y, regularizer=lambda w: (1e12 * np.sum((w - 1) ** 2), 2e12 * (w - 1)))
     else:
         M = fit(X, y, alpha=1e-12, strength=1)
-    return M.diagonal() / starting_metric(fit, X, y).diagonal()
+    return M.diagonal() / starting_metric(ldmlt.fit, X, y).diagonal()
 
 
 @from_labels
