@@ -72,6 +72,7 @@ import re
 import sys
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -1248,9 +1249,8 @@ _UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain,
 _FOLDS = 4  # so that a run goes without a quarter of the rows
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
 _LEAST_QUERIES = 40  # fewer cannot tell one strength from another
-_ENOUGH_QUERIES = (
-    240  # after which no further fold is run; a full sample of easy rows has them in one
-)
+_ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample has them in one
+_ENOUGH_OF_FEW = 480  # the same with fewer rows, whose wrong labels are sooner fitted
 _ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
 _ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
 
@@ -1269,7 +1269,7 @@ def _held_out_strength(
         *_, (F, _) = _cycles(Y[taught], labels.of(taught), None, _CYCLES, options, _CHECK_SHARE)
         inverses.append(np.linalg.inv(F))
         losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
-        if np.sum(1 - losses[:, -1]) >= _ENOUGH_QUERIES:  # a query that is lost tells little
+        if len(losses) >= (_ENOUGH_QUERIES if len(Y) > _SAMPLE_ROWS else _ENOUGH_OF_FEW):
             break
     if len(losses) < _LEAST_QUERIES:  # an `init` counts as a sample's worth of rows
         strength = min(_UNCHECKED_STRENGTH, len(Y) / _SAMPLE_ROWS if is_resumed else 1)
@@ -1284,8 +1284,11 @@ def _held_out_strength(
     loss = losses.mean(axis=0)
     best = np.argmin(np.where(is_eligible | (usual == _STRENGTHS), loss, np.inf))
 
-    scores = f"held-out loss {loss[best]:.4g}, and {loss[0]:.4g} with no learning"
-    _say(options.verbose, f"check: strength {_STRENGTHS[best]:g}, {scores}, on {len(losses)} rows")
+    _say(
+        options.verbose,
+        f"check: strength {_STRENGTHS[best]:g}, held-out loss {loss[best]:.4g}, "
+        f"and {loss[0]:.4g} with no learning, on {len(losses)} rows",
+    )
     if best == 0 and not options.is_draft:
         _warn(
             "learning did not help on held-out rows, so the starting metric is returned, with any "
@@ -1306,7 +1309,7 @@ def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]
     folds = deals.ravel()[_encode(labels.groups)]
     for fold in np.unique(folds[sample]):
         is_out = folds[sample] == fold
-        if np.unique(labels.groups[sample[~is_out]]).size > 1:  # or nothing could be learned
+        if len(set(labels.groups[sample[~is_out]])) > 1:  # or nothing could be learned
             yield np.flatnonzero(folds != fold), sample[is_out], sample[~is_out]
 
 
@@ -1323,11 +1326,10 @@ def _losses(
     most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
     k = int(np.median(likeness.sum(axis=1)).clip(1, most))
     losses = []
-    for strength in _STRENGTHS:
-        R = _power(F, strength / 2)
+    for R in _power(F, _STRENGTHS[:, None, None] / 2):  # a root for each strength
         D = _pairwise(_product(Y[queries], R), _product(Y[candidates], R))
         is_near = np.partition(D, k - 1)[:, [k - 1]] >= D
-        losses.append((1 - likeness.mean(axis=1, where=is_near)) ** 2)
+        losses.append((1 - np.average(likeness, 1, is_near)) ** 2)
     return np.transpose(losses)
 
 
@@ -1830,8 +1832,9 @@ def _run(
             if iteration > 1 and abs(taus[-1] - taus[-2]) <= options.tol * taus[-2]:
                 return F
     if options.tol is not None:
-        message = f"the disorder has not settled in {iteration} cycles: raise max_iter or tol"
-        _warn(message, RuntimeWarning)
+        _warn(
+            f"disorder has not settled in {iteration} cycles: raise max_iter or tol", RuntimeWarning
+        )
     return F
 
 
@@ -1853,7 +1856,7 @@ def _in_callers_units(start: _Start, weights: Any, F: _Array, strength: float | 
     return metric if start.is_compressed else np.asarray(metric)
 
 
-def _power(F: _Array, exponent: float) -> _Array:
+def _power(F: _Array, exponent: Any) -> _Array:
     """Raise F to a power, dropping the negative eigenvalues that rounding may have left."""
     values, vectors = np.linalg.eigh(F)
     return vectors * values.clip(0) ** exponent @ vectors.T
@@ -2365,8 +2368,8 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes = {name: code for code, name in enumerate(dict.fromkeys(y))}
-    return np.fromiter(map(codes.get, y), int)
+    codes: Any = defaultdict(lambda: len(codes))  # a new name gets the next number
+    return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:

@@ -65,6 +65,7 @@ import re
 import sys
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -1894,8 +1895,8 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes = {name: code for code, name in enumerate(dict.fromkeys(y))}
-    return np.fromiter(map(codes.get, y), int)
+    codes: Any = defaultdict(lambda: len(codes))  # a new name gets the next number
+    return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:
