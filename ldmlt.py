@@ -67,6 +67,7 @@ Departures from the paper
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
@@ -2368,7 +2369,7 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes: Any = defaultdict(lambda: len(codes))  # a new name gets the next number
+    codes: Any = defaultdict(itertools.count().__next__)  # a new name gets the next number
     return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
@@ -2489,7 +2490,7 @@ def _check_jobs(n_jobs: Any) -> int:
 
 def _check_seed(random_state: Any) -> _Rng:
     if isinstance(random_state, np.random.RandomState):  # as scikit-learn's users pass
-        random_state = random_state.randint(2**31 - 1)
+        random_state = random_state.randint(2**31)
     try:
         return np.random.default_rng(random_state)
     except (TypeError, ValueError) as error:

@@ -77,7 +77,7 @@ def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys):
             fit(X, y, strength=bad)
 
 
-@pytest.mark.parametrize(("n", "scored"), [(40, 40), (240, 240), (1100, 275), (50_000, 288)])
+@pytest.mark.parametrize(("n", "scored"), [(40, 40), (240, 240), (1100, 550), (50_000, 288)])
 def test_the_check_scores_every_row_of_small_data_and_one_fold_of_large(n, scored, capsys):
     assert check_of(ldmlt.fit, *hidden_classes(n), capsys)[3] == pytest.approx(scored, rel=0.2)
 
@@ -99,7 +99,7 @@ def test_the_fit_goes_on_from_the_check():
         (partial(ldmlt.fit_compressed, rank=60), 300, 60),
         (lambda X, y, **options: ldmlt.fit_stream(chunked(X, y, 60), **options), 300, 60),
     ],
-    ids=["four folds", "one fold", "compressed", "stream"],
+    ids=["four folds", "two folds", "compressed", "stream"],
 )
 def test_the_check_spares_wrong_labels_most_of_the_harm(fit, n, d, rng):
     """The classes lie in 5 strong directions; the faint ones can only fit the wrong labels."""
