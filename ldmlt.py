@@ -1088,7 +1088,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
 
     def result(F: _Array) -> Any:
         if start.U is not None and start.R is None:
-            F = F * _inside_gain(Y, F, np.mean(weights**2))  # Z's variance: 1 before the weights
+            F = F * _inside_gain(Z, Y, F)
         return _in_callers_units(start, weights, _raised(F, power_of_F), options.strength)
 
     def tau(F: _Array) -> int:
@@ -1400,15 +1400,11 @@ def _cut_label_sets(y: Any, rng: _Rng) -> list[_Array]:
 
 
 def _levels(target: _Array) -> _Array:
-    """Give each target a level between 0 and 1, by its rank among the rows and among the values.
-
-    The second rank gives room to rare values beside one that most rows share, such as 0.
-    """
+    """Give each target a level between 0 and 1, by its rank. Equal ones share their mean rank."""
     values, value_of_row, counts = np.unique(target, return_inverse=True, return_counts=True)
     _require(len(values) > 1, "y", "at least 2 different values", values)
-    among_rows = (np.cumsum(counts) - counts / 2) / len(target)
-    among_values = np.linspace(0, 1, len(values))
-    return ((among_rows + among_values) / 2)[value_of_row]
+    ranks = np.cumsum(counts) - counts / 2
+    return ranks[value_of_row] / len(target)
 
 
 # ---- Preparing the rows, the same in both modules
@@ -1513,13 +1509,10 @@ def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Star
     return start._replace(U=_truncated_svd(Z[rows], start.rank, parted, _LEADING_PASSES, rng))
 
 
-def _inside_gain(Y: _Array, F: _Array, whole: Any) -> float:
-    """Return the factor by which F must grow, lest the distance outside U drown it.
-
-    `whole` is the rows' variance in all directions, and Y holds the part inside U.
-    """
+def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
+    """Return the factor by which F on Y must grow, lest the rest of Z, outside U, drown it."""
     inside = Y.T @ _less_its_mean(Y) / len(Y)
-    outside = whole - np.trace(inside)
+    outside = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2) - np.trace(inside)
     return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
 

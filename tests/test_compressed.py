@@ -75,7 +75,17 @@ def test_the_rest_of_the_columns_do_not_drown_what_was_learned(rng):
     X = rng.normal(size=(600, 200))
     X[:, 0] += 4 * y
     metric = ldmlt.fit_compressed(X, y, basis=np.eye(200, 2), strength=1)
+    inside = np.sum(ldmlt.transform(X, metric, reduced=True).var(axis=0))
+    assert inside > X[:, 2:].var(axis=0).sum()
     assert nn_error(X, y, metric) < nn_error(X, y) / 2
+
+
+def test_the_part_outside_the_basis_counts_alike_in_sparse_and_dense_rows(rng):
+    y = np.arange(300) % 3
+    X = rng.poisson(2 + (np.arange(80) == y[:, None]) * 4) + 0.1 * rng.random((300, 80))
+    options = {"basis": np.eye(80, 4), "strength": 1}
+    dense, kept_sparse = (ldmlt.fit_compressed(A, y, **options) for A in (X, sparse.csr_array(X)))
+    assert np.linalg.norm(kept_sparse.F - dense.F) < 0.05 * np.linalg.norm(dense.F)
 
 
 def test_a_basis_that_misses_the_classes_does_no_harm(rng):

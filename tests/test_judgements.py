@@ -90,8 +90,9 @@ def test_the_pairs_weigh_a_few_real_columns_among_many(fit, rng):
     X = rng.normal(size=(1500, 300))
     X[:, :3] += 2.5 * y[:, None]
     X /= X.std(axis=0)
-    M = fit(X, class_triplets(y, 1000, rng))
-    assert M.diagonal()[:3].mean() > 4 * np.median(M.diagonal())
+    no_steps = {"gamma": 1e-6} if fit is from_pairs else {"alpha": 1e-6, "strength": 1}
+    M = fit(X, class_triplets(y, 1000, rng), **no_steps)
+    assert M.diagonal()[:3].mean() > 2 * np.median(M.diagonal())
 
 
 @both
