@@ -1497,7 +1497,7 @@ def _parted(A: _Array, classes: _Array) -> _Array:
 # ---- Wide rows
 
 _LEADING_PASSES = 2  # of the SVD that finds the directions to learn in; they need not be exact
-_INSIDE = 2.0  # times the distance outside U that the learned distance is to make up
+_INSIDE = 2.0  # times the distance outside U that the learned one makes up; F grows by no less
 
 
 def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
@@ -1513,7 +1513,7 @@ def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
     """Return the factor by which F on Y must grow, lest the rest of Z, outside U, drown it."""
     inside = Y.T @ _less_its_mean(Y) / len(Y)
     outside = np.sum((Z * Z).mean(axis=0) - Z.mean(axis=0) ** 2) - np.trace(inside)
-    return max(_INSIDE * outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
+    return _INSIDE * max(outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
 
 # ---- Given triplets

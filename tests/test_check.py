@@ -231,6 +231,12 @@ def test_noise_seldom_moves_a_warm_start(capsys, rng):
     assert np.count_nonzero(strengths) < 22
 
 
+def test_a_slight_loss_on_held_out_rows_does_not_undo_learning(capsys, rng):
+    y = np.arange(80) % 2
+    checks = [check_of(ldmlt.fit, X, y, capsys) for X in rng.normal(size=(100, 80, 5))]
+    assert any(loss > unlearned for _, loss, unlearned, _ in checks)
+
+
 # ---- strategy="ranking"
 
 

@@ -303,3 +303,10 @@ def test_a_dense_init_is_learned_in_all_directions(rng):
     X, y = wide_rows(600, rng, d=400)
     M = ldmlt.fit(X, y, init=np.eye(400), strength=1, max_iter=1)
     assert np.diff(np.linalg.eigvalsh(M)).min() > 1e-12  # no directions left at one weight
+
+
+def test_many_directions_get_a_larger_sample(rng):
+    """In noise, every anchor of the sample misses its margin."""
+    X, y, seen = rng.normal(size=(3000, 380)), np.arange(3000) % 10, []
+    ldmlt.fit(X, y, strength=1, standardize=False, max_iter=1, callback=seen.append)
+    assert seen[0].updates > 1500
