@@ -1001,8 +1001,8 @@ def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Ar
     violators, slope, curvature = problem.violated(state.distances)
     squares = squares[violators]
     gradient = R_gradient + _product(squares.T, slope)
-    curved = _weighted(squares, np.sqrt(curvature))
-    hessian = _floats(curved.T @ curved)
+    squares *= np.sqrt(curvature, dtype=squares.dtype)[:, None]  # in place, as they are large
+    hessian = _floats(squares.T @ squares)
 
     nudge = _DIFFERENCE * (w + _DIFFERENCE)
     _, nudged_gradient = problem.regularize(w + nudge)
@@ -1076,7 +1076,7 @@ def _u_gradient(problem: _Problem, state: _State) -> tuple[_Array, _Array]:
     Z = problem.pairs.Z[violators]
     Y = _product(Z, U)
     S = _floats(Y.T @ _weighted(Y, slope))
-    curved = _weighted(Y * Y, np.sqrt(loss_curvature))
+    curved = _weighted(Y, loss_curvature**0.25) ** 2
     stiffness = curved.T @ curved  # sum(curvature y_i^2 y_j^2)
 
     # Turning columns into each other.
@@ -1452,7 +1452,7 @@ def _rounds(problem: _Problem, U: _Array, w: _Array, options: _Options) -> _Roun
     if not options.is_online:
         return _batch(problem, U, w, tol)
     pairs = problem.pairs._replace(Z=_floats(problem.pairs.Z))
-    k = int(options.block_size or len(U))
+    k = options.block_size or len(U)
     return _alternate(pairs, U, problem.gamma, k, tol, options.rng)
 
 
