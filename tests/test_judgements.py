@@ -233,7 +233,7 @@ def test_triplets_that_were_mined_under_init_do_no_harm(fit, kind, rng):
     assert nn_error(skewed[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) + 0.04
 
 
-def test_the_online_solver_bears_pairs_that_earn_no_trust(rng):
+def test_the_online_solver_bears_mined_pairs(rng):
     X, y = waves(4000, rng)
     M = from_pairs(X[:1000], ldmlt.select_triplets(X[:1000], y[:1000]), solver="online")
     assert nn_error(X[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) + 0.04
