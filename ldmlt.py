@@ -1497,7 +1497,7 @@ def _parted(A: _Array, classes: _Array) -> _Array:
 # ---- Wide rows
 
 _LEADING_PASSES = 2  # of the SVD that finds the directions to learn in; they need not be exact
-_INSIDE = 2.0  # times the distance outside U that the learned one makes up; F grows by no less
+_INSIDE = 2.0  # F grows at least this much, and until its distance is this many times the rest
 
 
 def _with_directions(start: _Start, Z: Any, classes: _Array, rng: _Rng) -> _Start:
@@ -1583,7 +1583,7 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
 #
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
-_MINED = 0.47  # judgements of which the start meets less, below chance, were picked for being hard
+_MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance

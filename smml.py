@@ -1297,7 +1297,7 @@ def _posed(
 #
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
-_MINED = 0.47  # judgements of which the start meets less, below chance, were picked for being hard
+_MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
