@@ -500,7 +500,7 @@ def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
     The chunks may be dense or sparse, and as small as one row. They are not centred.
     Returns U, (d, rank) and orthonormal; `rank` is lowered to what the data have.
     """
-    batches = _batches(_check_chunks(chunks, _check_wide_rows, is_labelled=False), _SVD_BATCH)
+    batches = _batches(_check_chunks(chunks, _check_wide_rows, is_labelled=False))
     return _incremental_svd((X for X, _ in batches), _check_count(rank, "rank"))
 
 
@@ -1019,13 +1019,15 @@ def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[
         return list((map if n_jobs == 1 else threads.map)(function, items))
 
 
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
+def _centre(X: _Array) -> _Array:
+    """Return a median of a few rows. Outliers do not move it, and whole numbers stay whole."""
     few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+    return few[len(few) // 2]
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate."""
+    return np.subtract(X, _centre(X), dtype=float, order="C")
 
 
 def _less_its_mean(X: _Array) -> _Array:
@@ -1043,11 +1045,15 @@ def _squared_norms(X: _Array) -> _Array:
 
 def _pairwise(A: _Array, B: _Array) -> _Array:
     """Return the squared distances between the rows of A and B, a'a + b'b - 2 a'b, as a product."""
-    aa = _squared_norms(A)
-    bb = _squared_norms(B)
-    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
-    right = np.column_stack([B, np.ones_like(bb), bb])
+    left, right = _factors(A, B)
     return left @ right.T
+
+
+def _factors(A: _Array, B: _Array) -> tuple[_Array, _Array]:
+    """Return the rows (a, a'a, 1) and (-2 b, 1, b'b), whose inner products are distances."""
+    left = np.column_stack([A, _squared_norms(A), np.ones(len(A), A.dtype)])
+    right = np.column_stack([-2 * B, np.ones(len(B), B.dtype), _squared_norms(B)])
+    return left, right
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -1056,40 +1062,38 @@ def _pairwise(A: _Array, B: _Array) -> _Array:
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _BLOCK_STRATEGIES = ("nearest", "ranking")
-_CYCLES = 4  # fewer let wrong labels pass the check
-_CYCLES_AFTER_CHECK = 2  # on all rows, going on from what the check has learned
+_LEAST_CYCLES = 4  # as many as the check makes; with fewer, wrong labels would pass it
+_MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
-_RESTART_POWER = 0.4  # of a metric that further cycles go on from, lest they fit noise
-_SAMPLE_ROWS = 1152  # of a cycle, whose search costs their square,
+_SAMPLE_ROWS = 1152  # of an early cycle, and the anchors of any,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
+_LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; keeps F definite through many cycles
 
 
 def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
-    """The default fit: prepare a pool of rows, let held-out ones choose the strength, and learn."""
+    """The default fit: prepare a pool of rows, check that learning helps, and learn."""
     rng = options.rng
-    pool = _draw(labels.partitions(rng)[0], _POOL_ROWS, rng)
+    pool = _pool(X, labels.partitions(rng)[0], labels.groups, rng)
     labels = labels.of(pool)
-    Z = _tame(_rescaled(X[pool], start.scale))
+    Z = _tame(_rescaled(X, pool, start.scale))
     weights = _column_weights(Z, labels, options) if start.weighs_columns else 1
     Z *= weights
-    start = _with_directions(start, Z, labels.partitions(rng)[0], rng)
+    classes = labels.partitions(rng)[0]
+    start = _with_directions(start, Z, classes, rng)
     Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
-    # A caller's strength raises both F and the weights, at the very end. Without one, the check
-    # chooses a power for F alone: the weights have passed a test of their own.
-    power_of_F = 1.0
-    earlier = None
+    count = int(np.clip(_evidence(classes, Y.shape[1]), _LEAST_CYCLES, _MOST_CYCLES))
+    power = 1.0  # of F alone; a caller's strength raises the columns' weights too
     if options.strength is None:
-        power_of_F, earlier = _held_out_strength(Y, labels, start.R is not None, options)
-    count = options.max_iter or (_CYCLES if earlier is None else _CYCLES_AFTER_CHECK)
-    cycles = _cycles(Y, labels, earlier, count, options)
+        power = _checked_power(Y, labels, count, start.R is not None, options)
+    cycles = islice(_cycles(Y, labels, options), options.max_iter or count)
 
     def result(F: _Array) -> Any:
         if start.U is not None and start.R is None:
             F = F * _inside_gain(Z, Y, F)
-        return _in_callers_units(start, weights, _raised(F, power_of_F), options.strength)
+        return _in_callers_units(start, weights, _raised(F, power), options.strength)
 
     def tau(F: _Array) -> int:
         sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
@@ -1098,33 +1102,64 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     return result(_run(cycles, result, options, tau))
 
 
-def _cycles(
-    Y: _Array,
-    labels: _Labels,
-    earlier: _Array | None,
-    count: int,
-    options: _Options,
-    share: float = 1,
-) -> _Cycles:
+def _cycles(Y: _Array, labels: _Labels, options: _Options, share: float = 1) -> _Cycles:
     """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
 
-    It is the harmonic mean, which is least far from all the cycles' metrics by equation (5). The
-    cycles start from I, or from an `earlier` metric. Their samples have a `share` of the usual
-    size. R is the root of the current metric, so it takes half of any power.
+    The cycles start from I, and go on for as long as the caller asks. Their samples have a
+    `share` of the usual size, and later ones grow.
     """
-    R = np.eye(Y.shape[1]) if earlier is None else _power(earlier, _RESTART_POWER / 2)
-    size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(R)))
-    sum_of_inverses = np.zeros_like(R)
-    for cycle in range(1, count + 1):
-        if cycle > _CYCLES:  # so that more cycles average more samples, but move no farther
-            R = _power(R @ R.T, _RESTART_POWER / 2)
+    rng = options.rng
+    F = mean = identity = np.eye(Y.shape[1])
+    size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(F)))
+    for cycle in itertools.count(1):
+        R = np.linalg.cholesky(F)
         blocks = []
-        for sample in labels.samples(size, options.rng, options.strategy):
-            blocks.append(_near_triplets(_product(Y[sample.rows], R), sample, options.n_jobs))
-        *_, (T, updates) = islice(_block_steps(blocks, options.alpha or _ALPHA), _STEPS)
+        for sample in labels.samples(size, rng, options.strategy, _growth(cycle)):
+            E = _product(Y[sample.rows], R)
+            anchors = _draw(sample.classes, size, rng)
+            blocks.append(_near_triplets(E, sample, options.n_jobs, anchors))
+        T, updates = _after(_STEPS, _block_steps(blocks, options.alpha or _ALPHA))
         R = R @ T
-        sum_of_inverses += np.linalg.inv(R @ R.T)
-        yield np.linalg.inv(sum_of_inverses / cycle), updates
+        F = R @ R.T
+        F += _LEAST_WEIGHT * np.trace(F) * identity
+        mean = _running_mean(mean, F, cycle)
+        yield mean, updates
+
+
+def _after(count: int, rounds: _Cycles) -> tuple[_Array, int]:
+    """Run `count` cycles or steps, and return what the last one yields."""
+    return next(islice(rounds, count - 1, None))
+
+
+# ---- The length of a fit, the same in both modules
+
+_EARLY_CYCLES = 4  # whose samples have the usual size; as many more add that size again,
+_MOST_GROWTH = 8  # up to this many times it, as the search takes time in proportion
+_RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
+
+
+def _evidence(classes: _Array, d: int) -> float:
+    """Return how many cycles some rows can bear before the metric fits their noise.
+
+    That grows as the root of the rows for each direction. A row with no classmate does not count.
+    """
+    sizes = np.bincount(classes)
+    return np.sqrt(sizes[sizes > 1].sum() / d)
+
+
+def _growth(cycle: int) -> float:
+    """Return how many times its usual size a sample has: it shows nothing finer than its spacing."""
+    return np.clip(cycle / _EARLY_CYCLES, 1, _MOST_GROWTH)
+
+
+def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
+    """Add a cycle's metric to the mean of all, which evens out the noise of their samples.
+
+    The mean is harmonic, as that has the least LogDet divergence from them. It leans to the later
+    cycles, which have come farther.
+    """
+    share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
+    return np.linalg.inv((1 - share) * np.linalg.inv(mean) + share * np.linalg.inv(F))
 
 
 # ---- The block step
@@ -1133,7 +1168,7 @@ _MARGIN = 0.3  # rho, in the anchor's own unit; more would turn away from the ne
 _SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
 _LEAST_UNIT = 0.2  # as a share of the mean Q, or a tight class would have no margin
 _DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
-_PULL = 0.06  # the weight of drawing similar rows in, even where the margin is met
+_PULL = 0.02  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
 _PARTS = 8  # small steps that stand for the exponential, to a few per cent
@@ -1245,57 +1280,70 @@ def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) 
 
 # ---- The check: hold rows out, learn, score, choose
 
-_STRENGTHS = np.array([0, 0.4, 0.7, 1, 1.4])  # finer ones could not be told apart
-_UNCHECKED_STRENGTH = 0.4  # where too little can be held out: most of the gain, and little harm
+_POWERS = np.array([0, 0.4, 0.7, 1, 1.4])  # of F, to choose from; finer ones score too alike
+_UNCHECKED_POWER = 0.4  # where too little can be held out: most of the gain, and little harm
 _FOLDS = 4  # so that a run goes without a quarter of the rows
 _CHECK_SHARE = 0.5  # of the usual size of a sample, which is a quarter of the search
-_LEAST_QUERIES = 40  # fewer cannot tell one strength from another
+_LEAST_QUERIES = 40  # fewer cannot tell one power from another
 _ENOUGH_QUERIES = 240  # after which no further fold is run; a full sample has them in one
 _ENOUGH_OF_FEW = 480  # the same with fewer rows, whose wrong labels are sooner fitted
-_ERRORS_FOR_LESS = 0.75  # standard errors by which a lower strength must beat the usual one
-_ERRORS_FOR_MORE = 2  # the same for a higher strength, which may fit wrong labels
+_ERRORS_FOR_LESS = 0.75  # standard errors by which a lower power must beat the usual one
+_ERRORS_FOR_MORE = 2  # the same for a higher power, which may fit wrong labels
 
 
-def _held_out_strength(
-    Y: _Array, labels: _Labels, is_resumed: bool, options: _Options
-) -> tuple[float, _Array | None]:
-    """Learn without one fold, and then others, until enough queries have been scored.
+def _checked_power(
+    Y: _Array, labels: _Labels, count: int, is_resumed: bool, options: _Options
+) -> float:
+    """Return the power to which F is raised after `count` cycles; warn if that is 0.
 
-    Returns the strength that serves those queries, and the runs' mean metric. The columns'
-    weights and U have seen the held-out rows; only F is judged.
+    The columns' weights and U have seen the held-out rows, so only F is judged.
     """
-    losses = np.empty((0, len(_STRENGTHS)))  # a row for each query
-    inverses = []
-    for taught, queries, candidates in _folds(labels, options.rng):
-        *_, (F, _) = _cycles(Y[taught], labels.of(taught), None, _CYCLES, options, _CHECK_SHARE)
-        inverses.append(np.linalg.inv(F))
-        losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
-        if len(losses) >= (_ENOUGH_QUERIES if len(Y) > _SAMPLE_ROWS else _ENOUGH_OF_FEW):
-            break
-    if len(losses) < _LEAST_QUERIES:  # an `init` counts as a sample's worth of rows
-        strength = min(_UNCHECKED_STRENGTH, len(Y) / _SAMPLE_ROWS if is_resumed else 1)
-        _say(options.verbose, f"check: strength {strength:.2g}, too few to hold out")
-        return strength, None
+    losses = _held_out_losses(Y, labels, options)
+    if len(losses) < _LEAST_QUERIES:
+        power = _UNCHECKED_POWER
+        if is_resumed:  # an `init` counts as a sample's worth of rows, which a few must not undo
+            power = min(power, len(Y) / _SAMPLE_ROWS)
+        _say(options.verbose, f"check: power {power:.2g}, too few rows to hold out")
+        return power
 
-    # Keep the usual strength unless the queries clearly gain from another; then take the best.
-    usual = 0 if is_resumed else 1  # or a chain of warm starts would drift by chance
-    gains = losses[:, usual == _STRENGTHS] - losses
-    errors = np.where(usual > _STRENGTHS, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
-    is_eligible = gains.mean(axis=0) > errors * _standard_error(gains)
+    # An `init` stays unless the queries gain, or a chain of warm starts would drift by chance.
+    best = _best_power(losses, usual=0 if is_resumed else 1)
+    power = _POWERS[best]
+    if not is_resumed:  # the check has seen only the first cycles, so it rules only their share
+        power = 1 + (power - 1) * _LEAST_CYCLES / count
     loss = losses.mean(axis=0)
-    best = np.argmin(np.where(is_eligible | (usual == _STRENGTHS), loss, np.inf))
-
     _say(
         options.verbose,
-        f"check: strength {_STRENGTHS[best]:g}, held-out loss {loss[best]:.4g}, "
+        f"check: power {power:.2g}, held-out loss {loss[best]:.4g}, "
         f"and {loss[0]:.4g} with no learning, on {len(losses)} rows",
     )
-    if best == 0 and not options.is_draft:
+    if power == 0 and not options.is_draft:
         _warn(
             "learning did not help on held-out rows, so the starting metric is returned, with any "
             "weights that its columns were given; pass strength=1 to learn all the same"
         )
-    return _STRENGTHS[best], np.linalg.inv(np.mean(inverses, axis=0))
+    return power
+
+
+def _held_out_losses(Y: _Array, labels: _Labels, options: _Options) -> _Array:
+    """Learn without one fold, and then without others, until enough queries have been scored."""
+    losses = np.empty((0, len(_POWERS)))  # a row for each query
+    for taught, queries, candidates in _folds(labels, options.rng):
+        F, _ = _after(_LEAST_CYCLES, _cycles(Y[taught], labels.of(taught), options, _CHECK_SHARE))
+        losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
+        if len(losses) >= (_ENOUGH_QUERIES if len(Y) > _SAMPLE_ROWS else _ENOUGH_OF_FEW):
+            break
+    return losses
+
+
+def _best_power(losses: _Array, usual: float) -> int:
+    """Return the place in `_POWERS` of the best one that clearly beats the usual, or of that."""
+    place = _POWERS.tolist().index(usual)
+    gains = losses[:, [place]] - losses
+    errors = np.where(usual > _POWERS, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
+    is_eligible = gains.mean(axis=0) > errors * _standard_error(gains)
+    is_eligible[place] = True
+    return int(np.argmin(np.where(is_eligible, losses.mean(axis=0), np.inf)))
 
 
 def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]]:
@@ -1317,7 +1365,7 @@ def _folds(labels: _Labels, rng: _Rng) -> Iterator[tuple[_Array, _Array, _Array]
 def _losses(
     Y: _Array, F: _Array, labels: _Labels, queries: _Array, candidates: _Array, options: _Options
 ) -> _Array:
-    """For each query and strength, return the squared share of its nearest rows that are wrong.
+    """For each query and power, return the squared share of its nearest rows that are wrong.
 
     "ranking" looks at as many rows as a query typically has classmates, and "nearest" at a few.
     """
@@ -1327,7 +1375,7 @@ def _losses(
     most = len(candidates) if options.strategy == "ranking" else _NEIGHBOURS
     k = int(np.median(likeness.sum(axis=1)).clip(1, most))
     losses = []
-    for R in _power(F, _STRENGTHS[:, None, None] / 2):  # a root for each strength
+    for R in _power(F, _POWERS[:, None, None] / 2):  # a root for each power
         D = _pairwise(_product(Y[queries], R), _product(Y[candidates], R))
         is_near = np.partition(D, k - 1)[:, [k - 1]] >= D
         losses.append((1 - np.average(likeness, 1, is_near)) ** 2)
@@ -1355,11 +1403,13 @@ class _Labels(NamedTuple):
     def of(self, rows: _Array) -> _Labels:
         return _Labels(self.y[rows], self.cut, self.groups[rows])
 
-    def samples(self, size: int, rng: _Rng, strategy: str = "nearest") -> list[_Sample]:
+    def samples(
+        self, size: int, rng: _Rng, strategy: str = "nearest", growth: float = 1
+    ) -> list[_Sample]:
         """Draw a sample for each partition or, for "ranking", many of a few rows a class.
 
         An anchor's nearest classmates among so few are typical ones. So the same step learns to
-        bring its whole class before the others.
+        bring its whole class before the others. Such samples must stay small, and ignore `growth`.
         """
         partitions = self.partitions(rng)
         room = _SAMPLES_WORTH * size
@@ -1368,10 +1418,11 @@ class _Labels(NamedTuple):
         if strategy == "ranking":
             each = min(size, _HAND * len(np.unique(partitions[0])))
             count = min(room // each, _MOST_SAMPLES)
+            growth = 1
         samples = []
         for number in range(count):
             classes = partitions[number % len(partitions)]
-            rows = _draw(classes, each, rng)
+            rows = _draw(classes, int(each * growth), rng)
             samples.append(_Sample(rows, classes[rows], self.groups[rows]))
         return samples
 
@@ -1409,7 +1460,8 @@ def _levels(target: _Array) -> _Array:
 
 # ---- Preparing the rows, the same in both modules
 
-_POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of more
+_POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
+_POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
@@ -1439,15 +1491,33 @@ class _Start(NamedTuple):
         return Z
 
 
+def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
+    """Draw the rows that a fit learns from.
+
+    A group is first thinned to a few times the rest of its class. Otherwise a sample of the class
+    would often hold that group alone, and so no similar rows.
+    """
+    n = len(classes)
+    _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
+    own = sizes[part]  # the rows that share each row's class and group
+    rest = np.bincount(classes)[classes] - own
+    rows = np.flatnonzero((rest == 0) | (rng.random(n) * own < _HAND * rest))
+    return rows[_draw(classes[rows], _pool_size(X), rng)]
+
+
+def _pool_size(X: Any) -> int:
+    """Return how many rows like these a pool holds. Of sparse ones, only stored cells count."""
+    return int(np.clip(_POOL_CELLS * X.shape[0] / (X.size + 1), _ENOUGH_ROWS, _POOL_ROWS))
+
+
 def _tame(Z: Any) -> Any:
     """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
 
     Nothing later need then guard against a huge cell. Z itself is overwritten.
     """
-    squares = (Z * Z).sum(axis=1)
-    if squares.any():
-        Z /= np.sqrt(np.median(squares[squares > 0]))
-    Z[abs(Z) > _WILD] = 0
+    Z /= _typical_length(Z) or 1
+    Z[Z > _WILD] = 0
+    Z[Z < -_WILD] = 0
     return Z.astype(np.float32)
 
 
@@ -1487,11 +1557,12 @@ def _beyond(evidence: _Array, chance: float) -> _Array:
 
 
 def _parted(A: _Array, classes: _Array) -> _Array:
-    """Centre rows that are sorted by class, and move the classes apart."""
-    _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
+    """Centre the rows, and move their classes apart."""
     A = _less_its_mean(A)
-    means = np.add.reduceat(A, firsts) / sizes[:, None]
-    return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
+    members = sparse.csr_array((np.ones(len(A), A.dtype), (classes, np.arange(len(A)))))
+    means = (members @ A) / members.sum(axis=1).clip(1)[:, None]
+    A += _PARTING * means[classes]
+    return A
 
 
 # ---- Wide rows
@@ -1527,7 +1598,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
     """Start from what the triplets' pairs say, and take block steps on all the triplets."""
     rng = options.rng
     pool, triplets = _pool_of_given(np.unique(triplets, axis=0), len(X), rng)
-    Z = _tame(_rescaled(X[pool], start.scale))
+    Z = _tame(_rescaled(X, pool, start.scale))
     similar = triplets[:, :2]
     dissimilar = triplets[:, ::2]
     E = start.coordinates(Z)
@@ -1702,60 +1773,63 @@ def _scatter(Z: _Array) -> tuple[_Array, _Array]:
 
 # ---- Streams
 
-_BATCH_DIVISOR = 16  # small chunks are joined, up to the rows so far over this,
-_SVD_BATCH = 256  # but for the incremental SVD to no more than this
+_BATCH_DIVISOR = 16  # small chunks are joined, up to the cells so far over this,
+_BATCH_CELLS = 2**21  # but to no more than this
 
 
 def _fit_stream(chunks: Iterable[Any], fit_pool: Callable[..., Any], options: _Options) -> Any:
-    """Fill the pool, and fit it. For a callback, also fit each pool on the way."""
-    seed = options.rng.integers(2**63)  # of every fit, so that the last draft is the result
-    for iteration, (X, y, extremes) in enumerate(_pools(chunks, options.rng), 1):
-        _say(options.verbose, f"batch {iteration}: {len(y)} rows in the pool")
-        if options.callback:
-            cycles: Any = []
-            draft = options._replace(
-                rng=_check_seed(seed), verbose=False, callback=cycles.append, is_draft=True
-            )
+    """Fill the pool, and fit it. A callback sees a draft after each batch, and then each cycle."""
+    callback = options.callback
+    for number, (X, y, extremes) in enumerate(_pools(chunks, options.rng), 1):
+        _say(options.verbose, f"batch {number}: {len(y)} rows in the pool")
+        if callback:
+            cycles: list[_Progress] = []
+            draft = options._replace(max_iter=_LEAST_CYCLES, rng=_check_seed(0), is_draft=True)
+            draft = draft._replace(verbose=False, callback=cycles.append)
             metric = fit_pool(X, _encode(y), extremes, draft)
-            if _asks_to_stop(options.callback, iteration, metric, cycles[-1].updates):
+            if _asks_to_stop(callback, number, metric, cycles[-1].updates):
                 return metric
-    final = options._replace(rng=_check_seed(seed), callback=None)
-    return fit_pool(X, _check_classes(y, len(y)), extremes, final)
+    if callback:  # its iterations go on from the last batch's number
+        options = options._replace(
+            callback=lambda cycle: callback(cycle._replace(iteration=number + cycle.iteration))
+        )
+    return fit_pool(X, _check_classes(y, len(y)), extremes, options)
 
 
 def _pools(chunks: Iterable[Any], rng: _Rng) -> Iterator[tuple[Any, _Array, _Array]]:
-    """After each batch, yield the pool's X and y, and the extremes of each column so far.
-
-    Each row gets a random key. The classes share the pool evenly, and keep their lowest keys.
-    """
-    pool: Any = []  # its X and y, once there is one
-    keys = np.empty(0)
-    extremes: Any = []
-    for batch in _batches(chunks, _ENOUGH_ROWS):
-        X, y = _join([*pool, batch])
+    """After each batch, yield the pool's X and y, and the extremes of each column so far."""
+    pool = None
+    keys = np.empty(0)  # a random one for each row of the pool
+    extremes = np.empty(0)
+    for batch in _batches(chunks):
+        X, y = batch if pool is None else _join([pool, batch])
         if not sparse.issparse(X):
-            bounds = np.vstack([*extremes, batch[0]])
-            extremes = np.array([bounds.min(axis=0), bounds.max(axis=0)])
+            rows = X if pool is None else np.vstack([extremes, batch[0]])
+            extremes = np.array([rows.min(axis=0), rows.max(axis=0)])
         keys = np.append(keys, rng.random(len(y) - len(keys)))
-        classes = _encode(y)
-        order = np.lexsort((keys, classes))
-        firsts = np.searchsorted(classes[order], classes[order])  # of each row's class
-        hand = (np.arange(len(y)) - firsts) // _HAND
-        class_key = keys[order[firsts]]  # decides among the classes, if they are too many
-        kept = np.sort(order[np.lexsort((class_key, hand))[:_POOL_ROWS]])
-        pool = [(X[kept], y[kept])]
+        kept = _even_shares(_lone_rows_as_one(_encode(y)), keys, _pool_size(X))
+        pool = X[kept], y[kept]
         keys = keys[kept]
-        yield *pool[0], extremes
+        yield *pool, extremes
 
 
-def _batches(chunks: Iterable[Any], most: int) -> Iterator[tuple[Any, _Array]]:
-    """Join small chunks until they hold a share of the rows so far, or `most` rows."""
+def _even_shares(classes: _Array, keys: _Array, size: int) -> _Array:
+    """Deal `size` rows to the classes, a hand at a time. Rows with low keys, in [0, 1), go first."""
+    order = np.argsort(classes + keys)  # by class, and then by key
+    firsts = np.searchsorted(classes[order], classes[order])  # of each row's class
+    hand = (np.arange(len(order)) - firsts) // _HAND
+    class_key = keys[order[firsts]]  # decides among the classes, if they are too many
+    return np.sort(order[np.argsort(hand + class_key, kind="stable")[:size]])
+
+
+def _batches(chunks: Iterable[Any]) -> Iterator[tuple[Any, _Array]]:
+    """Join small chunks, since each batch has a fixed cost."""
     pending = []
     seen = waiting = 0
     for X, y in chunks:
         pending.append((X.astype(float), y.copy()))  # copies: a buffer may be reused
-        waiting += X.shape[0]
-        if waiting >= min(seen // _BATCH_DIVISOR, most):
+        waiting += X.size
+        if waiting >= min(seen // _BATCH_DIVISOR, _BATCH_CELLS):
             yield _join(pending)
             seen += waiting
             waiting = 0
@@ -1788,11 +1862,11 @@ def _fit_by_algorithm_3(X: Any, classes: _Array, start: _Start, options: _Option
     """Rescale the rows, run the paper's experiment, and bring its result back to X's units."""
     rng = options.rng
     if start.is_compressed and start.rank:
-        some = _at_most_1(_rescaled(X[_draw(classes, _ENOUGH_ROWS, rng)], start.scale))
+        some = _at_most_1(_rescaled(X, _draw(classes, _ENOUGH_ROWS, rng), start.scale))
         start = start._replace(U=_truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, rng))
     order = np.argsort(classes, kind="stable")
     y = classes[order]
-    Z = _at_most_1(_rescaled(X[order], start.scale))
+    Z = _at_most_1(_rescaled(X, order, start.scale))
     U = start.U
     R = np.eye((Z if U is None else U).shape[1]) if start.R is None else start.R
     cycles = _experiment(
@@ -1835,7 +1909,7 @@ def _run(
 def _in_callers_units(start: _Start, weights: Any, F: _Array, strength: float | None) -> Any:
     """Raise the columns' weights and F to a strength; return M, or a `CompressedMetric`."""
     if start.U is None:  # the weights can join F, which makes the power exact
-        F = F * np.outer(weights, weights)
+        F = F * np.outer(_floats(weights), weights)
         weights = 1
     if strength is not None:
         F = _raised(F, strength)
@@ -1910,13 +1984,22 @@ def _scale(X: Any, options: _Options) -> _Array:
     return _by_column(np.std, X)
 
 
-def _rescaled(X: Any, scale: _Array) -> Any:
-    """Return `X / scale` as a new array, centred unless it is sparse."""
+def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
+    """Return some rows of `X / scale` as a new array, centred unless it is sparse."""
     if sparse.issparse(X):
-        return X @ _sparse_diagonal(1 / scale)
-    Z = _centred(X)
+        return X[rows] @ _sparse_diagonal(1 / scale)
+    Z = _floats(X[rows])
+    Z -= _centre(Z)
     Z /= scale
     return Z
+
+
+def _typical_length(Z: Any) -> float:
+    """Return the size of a typical row. For sparse ones that is the median of those with cells."""
+    if not sparse.issparse(Z):
+        return _spread_of_rows(Z)
+    squares = (Z * Z).sum(axis=1)
+    return np.sqrt(np.median(squares[squares > 0])) if squares.any() else 0
 
 
 def _at_most_1(Z: Any) -> Any:
@@ -2013,6 +2096,12 @@ def _are_codes(deviations: _Array) -> _Array:
     return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
+def _spread_of_rows(Z: _Array) -> float:
+    """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
+    spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
+    return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
+
+
 def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
@@ -2036,9 +2125,10 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
-_ROUNDING = 1e-6  # of a squared distance in float32, for each column, as a share of the row's own
+_ROUNDING = 2.5e-7  # of a squared distance in float32, for each column, as a share of the row's own
 _NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
-_LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
+_LANES = 128  # anchors that are searched side by side; their distances then stay in the cache
+_HEATS = 512  # among which a search deals the rows; with so many, two near ones seldom share one
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
 _NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
 
@@ -2061,6 +2151,7 @@ class _Block(NamedTuple):
 
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
     if len(rows) <= size:
@@ -2080,6 +2171,12 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     return rows[firsts[owner] + nth]
 
 
+def _lone_rows_as_one(classes: _Array) -> _Array:
+    """Make one class of the rows that have no classmate, lest they crowd out those that teach."""
+    is_lone = np.bincount(classes)[classes] == 1
+    return np.where(is_lone, 0, classes + 1)
+
+
 def _enough_of(X: _Array, rng: _Rng) -> _Array:
     """Return X, or enough of its rows at random to stand for all."""
     return X if len(X) <= _ENOUGH_ROWS else X[rng.choice(len(X), _ENOUGH_ROWS, replace=False)]
@@ -2094,10 +2191,11 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     if anchors is None:
         anchors = np.arange(len(E))
     tags = np.array([sample.classes, sample.groups], np.int32)
+    left, right = _factors(E, E[anchors])
 
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
-        D = _pairwise(E, E[own])
+        D = left @ right[piece].T
         noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
         dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
 
@@ -2146,14 +2244,21 @@ def _keep_least(
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
     slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    for place in range(len(D)):
-        label = tags[0, place]
-        group = tags[1, place]
-        distances = D[place]
+    winners = np.empty(len(floor), np.int32)
+    for heat in range(min(_HEATS, len(D))):
         for a in range(len(floor)):
-            is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
-            key = np.int32((distances[a] & distance_bits) | place)
-            key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
+            winners[a] = _NEVER
+        for place in range(heat, len(D), _HEATS):
+            label = tags[0, place]
+            group = tags[1, place]
+            distances = D[place]
+            for a in range(len(floor)):
+                is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
+                key = np.int32((distances[a] & distance_bits) | place)
+                key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
+                winners[a] = min(winners[a], key)
+        for a in range(len(floor)):
+            key = winners[a]
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]
                 slots[nth, a] = min(kept, key)

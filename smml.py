@@ -699,13 +699,15 @@ def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[
         return list((map if n_jobs == 1 else threads.map)(function, items))
 
 
-def _centred(X: _Array) -> _Array:
-    """Shift X to near the origin, where distances from a product are accurate.
-
-    The shift is a median of a few rows, so outliers do not move it and whole numbers stay whole.
-    """
+def _centre(X: _Array) -> _Array:
+    """Return a median of a few rows. Outliers do not move it, and whole numbers stay whole."""
     few = np.sort(X[:: len(X) // _CENTRE_ROWS + 1], axis=0)
-    return np.subtract(X, few[len(few) // 2], dtype=float, order="C")
+    return few[len(few) // 2]
+
+
+def _centred(X: _Array) -> _Array:
+    """Shift X to near the origin, where distances from a product are accurate."""
+    return np.subtract(X, _centre(X), dtype=float, order="C")
 
 
 def _less_its_mean(X: _Array) -> _Array:
@@ -723,11 +725,15 @@ def _squared_norms(X: _Array) -> _Array:
 
 def _pairwise(A: _Array, B: _Array) -> _Array:
     """Return the squared distances between the rows of A and B, a'a + b'b - 2 a'b, as a product."""
-    aa = _squared_norms(A)
-    bb = _squared_norms(B)
-    left = np.column_stack([-2 * A, aa, np.ones_like(aa)])
-    right = np.column_stack([B, np.ones_like(bb), bb])
+    left, right = _factors(A, B)
     return left @ right.T
+
+
+def _factors(A: _Array, B: _Array) -> tuple[_Array, _Array]:
+    """Return the rows (a, a'a, 1) and (-2 b, 1, b'b), whose inner products are distances."""
+    left = np.column_stack([A, _squared_norms(A), np.ones(len(A), A.dtype)])
+    right = np.column_stack([-2 * B, np.ones(len(B), B.dtype), _squared_norms(B)])
+    return left, right
 
 
 # ======== 3. Beyond the paper ==============================================================
@@ -757,9 +763,9 @@ class _Labels(NamedTuple):
 def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -> _Array:
     """The default fit: prepare a pool of rows, and solve problem (3) on their near pairs."""
     rng = options.rng
-    pool = _draw(labels.classes, _POOL_ROWS, rng)
+    pool = _pool(X, labels.classes, labels.groups, rng)
     labels = _Labels(labels.classes[pool], labels.groups[pool])
-    tamed = _tame(_rescaled(X[pool], start.scale))
+    tamed = _tame(_rescaled(X, pool, start.scale))
     if start.weighs_columns:
         weights = _column_weights(tamed, labels, options)
         tamed *= weights
@@ -831,6 +837,37 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
     _, axes = np.linalg.eigh(np.cov(E @ root, rowvar=False))
     U, singular_values, _ = np.linalg.svd(root @ axes[:, -p:], full_matrices=False)
     return U, singular_values**2
+
+
+# ---- The length of a fit, the same in both modules
+
+_EARLY_CYCLES = 4  # whose samples have the usual size; as many more add that size again,
+_MOST_GROWTH = 8  # up to this many times it, as the search takes time in proportion
+_RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
+
+
+def _evidence(classes: _Array, d: int) -> float:
+    """Return how many cycles some rows can bear before the metric fits their noise.
+
+    That grows as the root of the rows for each direction. A row with no classmate does not count.
+    """
+    sizes = np.bincount(classes)
+    return np.sqrt(sizes[sizes > 1].sum() / d)
+
+
+def _growth(cycle: int) -> float:
+    """Return how many times its usual size a sample has: it shows nothing finer than its spacing."""
+    return np.clip(cycle / _EARLY_CYCLES, 1, _MOST_GROWTH)
+
+
+def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
+    """Add a cycle's metric to the mean of all, which evens out the noise of their samples.
+
+    The mean is harmonic, as that has the least LogDet divergence from them. It leans to the later
+    cycles, which have come farther.
+    """
+    share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
+    return np.linalg.inv((1 - share) * np.linalg.inv(mean) + share * np.linalg.inv(F))
 
 
 # ---- Problems (3) and (7), with any regulariser
@@ -1110,7 +1147,8 @@ def _rounding(A: _Array) -> float:
 
 # ---- Preparing the rows, the same in both modules
 
-_POOL_ROWS = 8192  # that a fit learns from; its samples could not make use of more
+_POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
+_POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
@@ -1140,15 +1178,33 @@ class _Start(NamedTuple):
         return Z
 
 
+def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
+    """Draw the rows that a fit learns from.
+
+    A group is first thinned to a few times the rest of its class. Otherwise a sample of the class
+    would often hold that group alone, and so no similar rows.
+    """
+    n = len(classes)
+    _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
+    own = sizes[part]  # the rows that share each row's class and group
+    rest = np.bincount(classes)[classes] - own
+    rows = np.flatnonzero((rest == 0) | (rng.random(n) * own < _HAND * rest))
+    return rows[_draw(classes[rows], _pool_size(X), rng)]
+
+
+def _pool_size(X: Any) -> int:
+    """Return how many rows like these a pool holds. Of sparse ones, only stored cells count."""
+    return int(np.clip(_POOL_CELLS * X.shape[0] / (X.size + 1), _ENOUGH_ROWS, _POOL_ROWS))
+
+
 def _tame(Z: Any) -> Any:
     """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
 
     Nothing later need then guard against a huge cell. Z itself is overwritten.
     """
-    squares = (Z * Z).sum(axis=1)
-    if squares.any():
-        Z /= np.sqrt(np.median(squares[squares > 0]))
-    Z[abs(Z) > _WILD] = 0
+    Z /= _typical_length(Z) or 1
+    Z[Z > _WILD] = 0
+    Z[Z < -_WILD] = 0
     return Z.astype(np.float32)
 
 
@@ -1188,11 +1244,12 @@ def _beyond(evidence: _Array, chance: float) -> _Array:
 
 
 def _parted(A: _Array, classes: _Array) -> _Array:
-    """Centre rows that are sorted by class, and move the classes apart."""
-    _, firsts, sizes = np.unique(classes, return_index=True, return_counts=True)
+    """Centre the rows, and move their classes apart."""
     A = _less_its_mean(A)
-    means = np.add.reduceat(A, firsts) / sizes[:, None]
-    return A + np.repeat(_PARTING * means.astype(A.dtype), sizes, axis=0)
+    members = sparse.csr_array((np.ones(len(A), A.dtype), (classes, np.arange(len(A)))))
+    means = (members @ A) / members.sum(axis=1).clip(1)[:, None]
+    A += _PARTING * means[classes]
+    return A
 
 
 # ---- Wide rows
@@ -1233,7 +1290,7 @@ def _fit_given(
     rng = options.rng
     d = X.shape[1]
     pool, pairs = _pool_of_given(pairs, len(X), rng)
-    tamed = _tame(_rescaled(X[pool], start.scale))
+    tamed = _tame(_rescaled(X, pool, start.scale))
     is_similar = sign > 0
     similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
     dissimilar = pairs[~is_similar]
@@ -1259,7 +1316,7 @@ def _fit_given(
         weights, M0, R = _closed_form(tamed, similar, dissimilar, M0, rng)
         M0 = M0._replace(scale=start.scale / weights, R=R)
         tamed *= weights
-    E = M0.coordinates(tamed if b is None else _rescaled(X[pool], M0.scale))  # targets have units
+    E = M0.coordinates(tamed if b is None else _rescaled(X, pool, M0.scale))  # targets have units
     posed, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
     problem = _per_pair(posed, gamma * d, options)
     p = _lowered_rank(posed.Z, options)
@@ -1428,7 +1485,7 @@ def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) ->
     """Rescale the rows, solve on the paper's pairs from a random U, and scale the result back."""
     rng = options.rng
     rows = _draw(labels.classes, _ENOUGH_ROWS, rng)
-    E = start.coordinates(_rescaled(X[rows], start.scale))
+    E = start.coordinates(_rescaled(X, rows, start.scale))
     d = E.shape[1]
     Z, sign, b = _random_pairs(E, labels.classes[rows], rng)
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
@@ -1498,11 +1555,16 @@ def _start_for(
     return _Start(scale, rank=rank, weighs_columns=bool(standardize))
 
 
-def _rescaled(X: _Array, scale: _Array) -> _Array:
-    """Return `X / scale` as a new array, centred."""
-    Z = _centred(X)
+def _rescaled(X: _Array, rows: _Array, scale: _Array) -> _Array:
+    """Return some rows of `X / scale` as a new array, centred."""
+    Z = _floats(X[rows])
+    Z -= _centre(Z)
     Z /= scale
     return Z
+
+
+def _typical_length(Z: _Array) -> float:
+    return _spread_of_rows(Z)
 
 
 def _lowered_rank(Z: _Array, options: _Options) -> int:
@@ -1581,6 +1643,12 @@ def _are_codes(deviations: _Array) -> _Array:
     return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
+def _spread_of_rows(Z: _Array) -> float:
+    """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
+    spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
+    return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
+
+
 def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
@@ -1604,9 +1672,10 @@ _HAND = 4  # a class comes with this many rows or not at all, so that its rows k
 _SIMILAR = 0  # the two kinds of neighbour, in the order of a triplet's last two rows
 _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
-_ROUNDING = 1e-6  # of a squared distance in float32, for each column, as a share of the row's own
+_ROUNDING = 2.5e-7  # of a squared distance in float32, for each column, as a share of the row's own
 _NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
-_LANES = 640  # anchors that are searched side by side; their slots then stay in the fastest cache
+_LANES = 128  # anchors that are searched side by side; their distances then stay in the cache
+_HEATS = 512  # among which a search deals the rows; with so many, two near ones seldom share one
 _INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
 _NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
 
@@ -1629,6 +1698,7 @@ class _Block(NamedTuple):
 
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
     if len(rows) <= size:
@@ -1648,6 +1718,12 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     return rows[firsts[owner] + nth]
 
 
+def _lone_rows_as_one(classes: _Array) -> _Array:
+    """Make one class of the rows that have no classmate, lest they crowd out those that teach."""
+    is_lone = np.bincount(classes)[classes] == 1
+    return np.where(is_lone, 0, classes + 1)
+
+
 def _enough_of(X: _Array, rng: _Rng) -> _Array:
     """Return X, or enough of its rows at random to stand for all."""
     return X if len(X) <= _ENOUGH_ROWS else X[rng.choice(len(X), _ENOUGH_ROWS, replace=False)]
@@ -1662,10 +1738,11 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     if anchors is None:
         anchors = np.arange(len(E))
     tags = np.array([sample.classes, sample.groups], np.int32)
+    left, right = _factors(E, E[anchors])
 
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
-        D = _pairwise(E, E[own])
+        D = left @ right[piece].T
         noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
         dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
 
@@ -1714,14 +1791,21 @@ def _keep_least(
     Nothing in the loop over the anchors branches, so it runs on many of them at once.
     """
     slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    for place in range(len(D)):
-        label = tags[0, place]
-        group = tags[1, place]
-        distances = D[place]
+    winners = np.empty(len(floor), np.int32)
+    for heat in range(min(_HEATS, len(D))):
         for a in range(len(floor)):
-            is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
-            key = np.int32((distances[a] & distance_bits) | place)
-            key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
+            winners[a] = _NEVER
+        for place in range(heat, len(D), _HEATS):
+            label = tags[0, place]
+            group = tags[1, place]
+            distances = D[place]
+            for a in range(len(floor)):
+                is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
+                key = np.int32((distances[a] & distance_bits) | place)
+                key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
+                winners[a] = min(winners[a], key)
+        for a in range(len(floor)):
+            key = winners[a]
             for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
                 kept = slots[nth, a]
                 slots[nth, a] = min(kept, key)
