@@ -1062,13 +1062,10 @@ def _factors(A: _Array, B: _Array) -> tuple[_Array, _Array]:
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _BLOCK_STRATEGIES = ("nearest", "ranking")
-_LEAST_CYCLES = 4  # as many as the check makes; with fewer, wrong labels would pass it
-_MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
 _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
 _SAMPLE_ROWS = 1152  # of an early cycle, and the anchors of any,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
-_LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; keeps F definite through many cycles
 
 
 def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
@@ -1084,11 +1081,11 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
-    count = int(np.clip(_evidence(classes, Y.shape[1]), _LEAST_CYCLES, _MOST_CYCLES))
+    due = _cycle_count(classes, Y.shape[1])
     power = 1.0  # of F alone; a caller's strength raises the columns' weights too
     if options.strength is None:
-        power = _checked_power(Y, labels, count, start.R is not None, options)
-    cycles = islice(_cycles(Y, labels, options), options.max_iter or count)
+        power = _checked_power(Y, labels, due, start.R is not None, options)
+    cycles = islice(_cycles(Y, labels, due, options), options.max_iter or due)
 
     def result(F: _Array) -> Any:
         if start.U is not None and start.R is None:
@@ -1102,26 +1099,27 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     return result(_run(cycles, result, options, tau))
 
 
-def _cycles(Y: _Array, labels: _Labels, options: _Options, share: float = 1) -> _Cycles:
+def _cycles(Y: _Array, labels: _Labels, due: int, options: _Options, share: float = 1) -> _Cycles:
     """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
 
     The cycles start from I, and go on for as long as the caller asks. Their samples have a
-    `share` of the usual size, and later ones grow.
+    `share` of the usual size, and later ones grow. Far beyond the `due` number, the cycles would
+    learn the noise of the rows. So from there on they all start from the same metric.
     """
     rng = options.rng
-    F = mean = identity = np.eye(Y.shape[1])
+    F = mean = np.eye(Y.shape[1])
     size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(F)))
+    most_moves = due**2 // _LEAST_CYCLES  # few rows bear no more than their due, and many far more
     for cycle in itertools.count(1):
-        R = np.linalg.cholesky(F)
+        if cycle <= most_moves:
+            R = np.linalg.cholesky(F)
         blocks = []
         for sample in labels.samples(size, rng, options.strategy, _growth(cycle)):
             E = _product(Y[sample.rows], R)
             anchors = _draw(sample.classes, size, rng)
             blocks.append(_near_triplets(E, sample, options.n_jobs, anchors))
         T, updates = _after(_STEPS, _block_steps(blocks, options.alpha or _ALPHA))
-        R = R @ T
-        F = R @ R.T
-        F += _LEAST_WEIGHT * np.trace(F) * identity
+        F = _definite_square(R @ T)
         mean = _running_mean(mean, F, cycle)
         yield mean, updates
 
@@ -1133,23 +1131,32 @@ def _after(count: int, rounds: _Cycles) -> tuple[_Array, int]:
 
 # ---- The length of a fit, the same in both modules
 
-_EARLY_CYCLES = 4  # whose samples have the usual size; as many more add that size again,
-_MOST_GROWTH = 8  # up to this many times it, as the search takes time in proportion
+_LEAST_CYCLES = 4  # fewer stop short even on a small table
+_MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
+_MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
+_LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
 _RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
 
 
-def _evidence(classes: _Array, d: int) -> float:
+def _cycle_count(classes: _Array, d: int) -> int:
     """Return how many cycles some rows can bear before the metric fits their noise.
 
     That grows as the root of the rows for each direction. A row with no classmate does not count.
     """
     sizes = np.bincount(classes)
-    return np.sqrt(sizes[sizes > 1].sum() / d)
+    rows = sizes[sizes > 1].sum()
+    return int(np.clip(np.sqrt(rows / d), _LEAST_CYCLES, _MOST_CYCLES))
 
 
 def _growth(cycle: int) -> float:
-    """Return how many times its usual size a sample has: it shows nothing finer than its spacing."""
-    return np.clip(cycle / _EARLY_CYCLES, 1, _MOST_GROWTH)
+    """Return how many times its first size a sample has. A denser one shows finer detail."""
+    return np.clip(cycle / _LEAST_CYCLES, 1, _MOST_GROWTH)
+
+
+def _definite_square(R: _Array) -> _Array:
+    """Return the metric R R', with every direction kept however often it has been shrunk."""
+    F = R @ R.T
+    return F + _LEAST_WEIGHT * np.trace(F) * np.eye(len(F))
 
 
 def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
@@ -1252,19 +1259,6 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
 
 
 @_jit
-def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for place, j in np.ndenumerate(near):
-        i = anchors[place[-1]]
-        total = np.float32(0)
-        for column in range(E.shape[1]):
-            total += (E[i, column] - E[j, column]) ** 2
-        D[place] = total
-    return D
-
-
-@_jit
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
     sums = np.zeros((2, len(E), E.shape[1]), np.float32)
@@ -1292,9 +1286,9 @@ _ERRORS_FOR_MORE = 2  # the same for a higher power, which may fit wrong labels
 
 
 def _checked_power(
-    Y: _Array, labels: _Labels, count: int, is_resumed: bool, options: _Options
+    Y: _Array, labels: _Labels, due: int, is_resumed: bool, options: _Options
 ) -> float:
-    """Return the power to which F is raised after `count` cycles; warn if that is 0.
+    """Return the power to which F is raised after its `due` cycles; warn if that is 0.
 
     The columns' weights and U have seen the held-out rows, so only F is judged.
     """
@@ -1309,8 +1303,9 @@ def _checked_power(
     # An `init` stays unless the queries gain, or a chain of warm starts would drift by chance.
     best = _best_power(losses, usual=0 if is_resumed else 1)
     power = _POWERS[best]
-    if not is_resumed:  # the check has seen only the first cycles, so it rules only their share
-        power = 1 + (power - 1) * _LEAST_CYCLES / count
+    if not is_resumed:  # the check has made only the first cycles, so it rules only their part
+        part = _LEAST_CYCLES / due
+        power = part * power + (1 - part)
     loss = losses.mean(axis=0)
     _say(
         options.verbose,
@@ -1329,7 +1324,8 @@ def _held_out_losses(Y: _Array, labels: _Labels, options: _Options) -> _Array:
     """Learn without one fold, and then without others, until enough queries have been scored."""
     losses = np.empty((0, len(_POWERS)))  # a row for each query
     for taught, queries, candidates in _folds(labels, options.rng):
-        F, _ = _after(_LEAST_CYCLES, _cycles(Y[taught], labels.of(taught), options, _CHECK_SHARE))
+        cycles = _cycles(Y[taught], labels.of(taught), _LEAST_CYCLES, options, _CHECK_SHARE)
+        F, _ = _after(_LEAST_CYCLES, cycles)
         losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
         if len(losses) >= (_ENOUGH_QUERIES if len(Y) > _SAMPLE_ROWS else _ENOUGH_OF_FEW):
             break
@@ -2152,7 +2148,7 @@ class _Block(NamedTuple):
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
     classes = _lone_rows_as_one(classes)
-    small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
+    small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
     if len(rows) <= size:
         return rows
@@ -2207,6 +2203,19 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
+
+
+@_jit
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
+    return D
 
 
 def _nearest(

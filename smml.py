@@ -280,7 +280,7 @@ def fit_pairs(
     start = _start_for(data, init, standardize, False, options)
     judgements = np.column_stack([np.sort(given), sign, sign if b is None else b])
     _, once = np.unique(judgements, axis=0, return_index=True)
-    kept = once[_draw(sign[once] > 0, _MOST_PAIRS, options.rng)]
+    kept = once[_draw(np.where(sign[once] > 0, _SIMILAR, _DISSIMILAR), _MOST_PAIRS, options.rng)]
     b = None if b is None else b[kept]
     return _warn_if_zero(_fit_given(data, given[kept], sign[kept], b, start, options))
 
@@ -742,9 +742,10 @@ def _factors(A: _Array, B: _Array) -> tuple[_Array, _Array]:
 
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _NEAREST_GAMMA = 70_000.0  # over d^1.5, as more columns fit noise more easily
-_SAMPLE_ROWS = 1792  # among which neighbours are sought: the more, the nearer they are
-_ANCHORS = 1024  # those of them that make pairs, which set the solver's cost
-_PICKS = 6  # times that pairs are picked; five lose on embeddings
+_CYCLE_SHARE = 0.03  # of gamma, for a cycle that moves M0; with more it would follow the noise
+_SAMPLE_ROWS = 1792  # among which neighbours are first sought: the more, the nearer they are
+_ANCHORS = 1024  # those of a sample that make pairs, which set the solver's cost
+_PICKS = 6  # times that the last problem's pairs are picked; five lose on embeddings
 _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
@@ -778,40 +779,72 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
         return _in_callers_units(start, options, *_cut(U, w, E, p))
 
     gamma = options.gamma or _NEAREST_GAMMA / X.shape[1] ** 1.5
-    rounds = _picking_rounds(E, labels, gamma * X.shape[1], p, options)
+    rounds = _nearest_rounds(E, labels, gamma * X.shape[1], p, options)
     return result(*_run(rounds, result, options))
 
 
-def _picking_rounds(
+def _nearest_rounds(
     E: _Array, labels: _Labels, total_gamma: float, p: int, options: _Options
+) -> _Rounds:
+    """Move M0 for as many cycles as the rows can bear, and solve the caller's problem from there.
+
+    One problem cannot take M far from its M0. So each cycle makes one round on fresh pairs, and
+    its metric is the next M0. Few rows get no such cycle. A cycle yields the mean metric so far,
+    with its root as U and a w of 1.
+    """
+    d = E.shape[1]
+    plain = options._replace(regularizer=_REGULARIZERS["frobenius"])  # the trace would empty M0
+    count = _cycle_count(labels.classes, d) - _LEAST_CYCLES  # the picks below do for those
+    M0 = mean = np.eye(d)
+    for cycle in range(1, count + 1):
+        R = np.linalg.cholesky(M0)
+        pairs = _nearest_pairs(E, R, labels, _growth(cycle), options)
+        problem = _per_pair(
+            pairs._replace(Z=_product(pairs.Z, R)), _CYCLE_SHARE * total_gamma, plain
+        )
+        U, w, objective, _ = next(_rounds(problem, *_first_guess(problem, d, options.rng), plain))
+        M0 = _definite_square(R @ U * np.sqrt(w))
+        mean = _running_mean(mean, M0, cycle)
+        yield np.linalg.cholesky(mean), np.ones(d), objective, False
+
+    R = np.linalg.cholesky(mean)
+    rounds = _picking_rounds(_product(E, R), labels, _growth(count), total_gamma, p, options)
+    for U, w, objective, has_settled in rounds:
+        yield R @ U, w, objective, has_settled
+
+
+def _picking_rounds(
+    E: _Array, labels: _Labels, growth: float, total_gamma: float, p: int, options: _Options
 ) -> _Rounds:
     """Add near pairs under the metric so far, make one round, and again; then solve at rank p.
 
     Earlier pairs are kept, so that the rows which one round pushed apart do not return.
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
-    pairs = _nearest_pairs(E, np.eye(E.shape[1]), labels, options)
+    pairs = _nearest_pairs(E, np.eye(E.shape[1]), labels, growth, options)
     problem = _per_pair(pairs, total_gamma, options)
     U, w = _first_guess(problem, min(p + _PICKING_DIRECTIONS, E.shape[1]), options.rng)
     for _ in range(1, _PICKS):
         U, w, objective, _ = next(_rounds(problem, U, w, options))
         yield U, w, objective, False
-        more = _nearest_pairs(E, U * np.sqrt(w), labels, options)
+        more = _nearest_pairs(E, U * np.sqrt(w), labels, growth, options)
         pairs = _Pairs(*map(np.concatenate, zip(pairs, more, strict=True)))
         problem = _per_pair(pairs, total_gamma, options)
     yield from _rounds(problem, *_cut(U, w, E, p), options)
 
 
-def _nearest_pairs(E: _Array, root: _Array, labels: _Labels, options: _Options) -> _Pairs:
+def _nearest_pairs(
+    E: _Array, root: _Array, labels: _Labels, growth: float, options: _Options
+) -> _Pairs:
     """Pair some anchors with their nearest rows of both kinds, under the metric ``root root'``.
 
     An anchor's radius lies midway between its last similar and its first dissimilar partner.
     """
-    (sample,) = labels.samples(_SAMPLE_ROWS, options.rng)
+    (sample,) = labels.samples(int(growth * _SAMPLE_ROWS), options.rng)
     E = E[sample.rows]
     anchors = _draw(sample.classes, _ANCHORS, options.rng)
     mapped, anchors, near = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
-    P, Q = _squared_norms(mapped[anchors] - mapped[near[:, [0, 1, -1]]]).astype(float)
+    P, Q = _squared_distances(mapped, anchors, near)
     radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
@@ -841,23 +874,32 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
 
 # ---- The length of a fit, the same in both modules
 
-_EARLY_CYCLES = 4  # whose samples have the usual size; as many more add that size again,
-_MOST_GROWTH = 8  # up to this many times it, as the search takes time in proportion
+_LEAST_CYCLES = 4  # fewer stop short even on a small table
+_MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
+_MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
+_LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
 _RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
 
 
-def _evidence(classes: _Array, d: int) -> float:
+def _cycle_count(classes: _Array, d: int) -> int:
     """Return how many cycles some rows can bear before the metric fits their noise.
 
     That grows as the root of the rows for each direction. A row with no classmate does not count.
     """
     sizes = np.bincount(classes)
-    return np.sqrt(sizes[sizes > 1].sum() / d)
+    rows = sizes[sizes > 1].sum()
+    return int(np.clip(np.sqrt(rows / d), _LEAST_CYCLES, _MOST_CYCLES))
 
 
 def _growth(cycle: int) -> float:
-    """Return how many times its usual size a sample has: it shows nothing finer than its spacing."""
-    return np.clip(cycle / _EARLY_CYCLES, 1, _MOST_GROWTH)
+    """Return how many times its first size a sample has. A denser one shows finer detail."""
+    return np.clip(cycle / _LEAST_CYCLES, 1, _MOST_GROWTH)
+
+
+def _definite_square(R: _Array) -> _Array:
+    """Return the metric R R', with every direction kept however often it has been shrunk."""
+    F = R @ R.T
+    return F + _LEAST_WEIGHT * np.trace(F) * np.eye(len(F))
 
 
 def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
@@ -1699,7 +1741,7 @@ class _Block(NamedTuple):
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
     classes = _lone_rows_as_one(classes)
-    small_codes = classes.astype(np.min_scalar_type(classes.max()))  # which sort faster
+    small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
     if len(rows) <= size:
         return rows
@@ -1754,6 +1796,19 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
+
+
+@_jit
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
+    return D
 
 
 def _nearest(
