@@ -1175,7 +1175,6 @@ _MARGIN = 0.3  # rho, in the anchor's own unit; more would turn away from the ne
 _SOFTNESS = 0.33  # the width over which a triplet fades from violated to met, in the same unit
 _LEAST_UNIT = 0.2  # as a share of the mean Q, or a tight class would have no margin
 _DOUBT = 0.01  # an anchor less likely than this to be classed right may have a wrong label
-_PULL = 0.02  # the weight of drawing similar rows in, even where the margin is met
 _FLOOR = 0.015  # added to every direction's scatter, so that a few anchors make a small step,
 _FLOOR_SHARE = 0.08  # and this share of the mean scatter, so that a faint direction does too
 _PARTS = 8  # small steps that stand for the exponential, to a few per cent
@@ -1232,10 +1231,9 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
         pro = exp(-P / _SOFTNESS)
         contra = exp((_MARGIN - Q) / _SOFTNESS)
         right = sum(pro) / (sum(pro) + sum(contra))
-        loss = -log(right + _DOUBT) - _PULL * right * log(sum(pro))
+        loss = -log(right + _DOUBT)
 
     So an anchor counts for little once its margin is met, and for little if it is hopeless.
-    The second term goes on drawing similar rows in; its factor `right` is held fixed.
 
     The unit is the mean distance to the nearer kind of rows, but at least `_LEAST_UNIT`. So an
     anchor far from its class looks hopeless. But a caller's triplet, which has one row of each
@@ -1254,7 +1252,7 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
     right = all_pro / (all_pro + all_contra)
     slope = right * (1 - right) / (right + _DOUBT)
 
-    weights = np.array([pro / all_pro * (slope + _PULL * right), contra / all_contra * slope])
+    weights = slope * np.array([pro / all_pro, contra / all_contra])
     return weights * (k / _NEIGHBOURS / unit), np.count_nonzero(all_contra > all_pro)
 
 

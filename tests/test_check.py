@@ -82,13 +82,12 @@ def test_the_check_scores_every_row_of_small_data_and_one_fold_of_large(n, score
     assert check_of(ldmlt.fit, *hidden_classes(n), capsys)[3] == pytest.approx(scored, rel=0.2)
 
 
-def test_the_fit_goes_on_from_the_check():
-    X, y = hidden_classes(n=3000)
-    checked, unchecked = [], []
-    ldmlt.fit(X, y, standardize=False, callback=checked.append)
-    ldmlt.fit(X, y, standardize=False, strength=1, callback=unchecked.append)
-    assert len(checked) < len(unchecked)
-    assert checked[0].updates < 0.8 * unchecked[0].updates
+def test_the_check_rules_only_the_part_of_a_long_fit_that_it_has_tried(capsys):
+    """Small steps fall short, so the check wants the highest power: 1.4."""
+    few, many = (
+        check_of(ldmlt.fit, *hidden_classes(n), capsys, alpha=0.03)[0] for n in (190, 2100)
+    )
+    assert few == 1.4 and many == 1.1  # after 4 cycles, and after 16
 
 
 @pytest.mark.parametrize(
@@ -135,10 +134,11 @@ def vote_error(X, y, X_test, y_test, M):
 @pytest.mark.parametrize("fit", CHECKED)
 def test_the_check_goes_beyond_1_where_the_cycles_stop_short(fit, rng):
     """One faint direction parts the classes, and small steps do not stretch it enough."""
-    y = np.arange(900) % 3
-    X = rng.normal(size=(900, 8))
+    y = np.arange(3000) % 3
+    X = rng.normal(size=(3000, 12))
     X[:, 1] = X[:, 0] + 0.3 * y + 0.03 * X[:, 1]
-    checked, full = (nn_error(X, y, fit(X, y, alpha=0.1, strength=t)) for t in (None, 1))
+    metrics = (fit(X[:294], y[:294], alpha=0.15, strength=t) for t in (None, 1))
+    checked, full = (nn_error(X, y, M) for M in metrics)
     assert checked < 0.85 * full
 
 
@@ -201,7 +201,7 @@ def test_a_chain_of_small_warm_starts_does_not_drift(size, rng):
 def test_with_too_little_to_hold_out_a_part_of_the_metric_is_kept(fit, capsys):
     X, y = hidden_classes(n=36)
     M = fit(X, y, verbose=True)
-    assert "too few to hold out" in capsys.readouterr().err
+    assert "too few rows to hold out" in capsys.readouterr().err
     assert_array_equal(np.asarray(M), np.asarray(fit(X, y, strength=0.4)))
 
 

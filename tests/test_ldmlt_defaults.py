@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from scipy.linalg import expm, fractional_matrix_power, null_space, sqrtm
+from scipy.linalg import expm, null_space, sqrtm
 
 import ldmlt
 from conftest import (
@@ -68,8 +68,8 @@ def test_fit_stops_when_the_total_disorder_settles():
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def test_memory_does_not_grow_with_n():
-    X, y = hidden_classes(n=200_000, d=30)
+def test_memory_grows_far_slower_than_the_table():
+    X, y = hidden_classes(n=400_000, d=50)
     ldmlt.fit(X[:99], y[:99])
     assert peak_bytes(lambda: ldmlt.fit(X, y, max_iter=2)) < X.nbytes / 2
 
@@ -92,9 +92,9 @@ def test_fit_triplets_learns_a_hidden_metric(rng):
 
 # The twin has constants of its own, so that it notices when one of the module's is switched off.
 NEIGHBOURS, NEAR_COPY = 9, 0.03
-MARGIN, SOFTNESS, LEAST_UNIT, DOUBT, PULL = 0.3, 0.33, 0.2, 0.01, 0.06
+MARGIN, SOFTNESS, LEAST_UNIT, DOUBT = 0.3, 0.33, 0.2, 0.01
 FLOOR, FLOOR_SHARE = 0.015, 0.08
-STEPS, CYCLES, RESTART_POWER = 2, 4, 0.4
+STEPS, CYCLES, RECENCY = 2, 4, 4
 
 
 def naive_block(E, y, groups=None):
@@ -130,7 +130,7 @@ def naive_scatters(E, block, unit_of):
         slope = right * (1 - right) / (right + DOUBT)
         for p, share_p in zip(ps, a / a.sum(), strict=True):
             for q, share_q in zip(qs, b / b.sum(), strict=True):
-                Sp += (slope + PULL * right) * share_p * share_q * np.outer(p, p) / scale
+                Sp += slope * share_p * share_q * np.outer(p, p) / scale
                 Sq += slope * share_p * share_q * np.outer(q, q) / scale
     return Sp, Sq
 
@@ -153,7 +153,7 @@ def true_exponential(monkeypatch):
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.9])
-@pytest.mark.parametrize(("n", "d"), [(50, 2), (50, 5), (14, 3)])
+@pytest.mark.parametrize(("n", "d"), [(48, 2), (50, 5), (14, 3)])
 def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     n, d, alpha, true_exponential, rng
 ):
@@ -162,16 +162,14 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     X[:, 0] += 1.5 * y
     X[3] = X[0] + 0.001  # a near copy
     start = np.eye(d) + 0.3 * (1 - np.eye(d))
-    root = np.linalg.cholesky(start)
-    M, inverses = start, 0
-    for cycle in range(CYCLES + 1):
-        if cycle == CYCLES:  # a further cycle goes on from a power, relative to the start
-            F = np.linalg.solve(root, np.linalg.solve(root, M).T)
-            M = root @ fractional_matrix_power(F, RESTART_POWER).real @ root.T
+    metrics, inverses = [start], 0
+    for cycle in range(1, CYCLES + 2):
+        M = metrics[min(cycle, CYCLES) - 1]  # on so few rows, a further cycle moves no farther
         block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
         for _ in range(STEPS):
             M = naive_block_step(M, X, block, alpha)
-        inverses += np.linalg.inv(M)
+        metrics.append(M)
+        inverses += np.prod(np.arange(cycle, cycle + RECENCY - 1)) * np.linalg.inv(M)
     got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=CYCLES + 1, strength=1)
     assert_allclose(shape_of(got), shape_of(np.linalg.inv(inverses)), atol=2e-4)
     assert np.abs(shape_of(got) - shape_of(start)).max() > 0.005
@@ -204,13 +202,11 @@ def test_the_weights_are_the_slopes_of_the_soft_loss(rng):
     weights = np.moveaxis(weights, 2, 0)
 
     def loss(moved):
-        """An anchor's scale, and the weight of its pull, stay as they are at D."""
+        """An anchor's scale stays as it is at D."""
         total = 0
         for first, now in zip(D, moved, strict=True):
             a, b = (votes.sum() for votes in soft_margin(*now, anchor_unit(*first)))
-            first_a, first_b = (votes.sum() for votes in soft_margin(*first, anchor_unit(*first)))
-            pull = PULL * first_a / (first_a + first_b)
-            total -= np.log(a / (a + b) + DOUBT) + pull * np.log(a)
+            total -= np.log(a / (a + b) + DOUBT)
         return SOFTNESS * total
 
     move = 1e-6 * rng.normal(size=D.shape)

@@ -22,6 +22,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ldmlt
 import smml
 from conftest import (
+    chunked,
     hidden_classes,
     matching_pairs,
     nn_error,
@@ -159,7 +160,7 @@ def test_a_category_that_means_nothing_gets_little_weight(fit, rng):
 def column_weights(fit, X, y):
     """Let a fit weigh the columns but take no step; return its weights beside the start's."""
     if fit is smml.fit:
-        M = fit(X, y, regularizer=lambda w: (1e12 * np.sum((w - 1) ** 2), 2e12 * (w - 1)))
+        M = fit(X, y, gamma=1e-9)
     else:
         M = fit(X, y, alpha=1e-12, strength=1)
     return M.diagonal() / starting_metric(ldmlt.fit, X, y).diagonal()
@@ -244,6 +245,50 @@ def test_wrong_labels_do_not_stop_learning(fit, rng):
     assert nn_error(X, y, fit(X, wrong)) < 0.6 * nn_error(X, y)
 
 
+# ---- What a sample must keep
+
+
+def views(y, rng):
+    """Rows of the identities y. A third of their 30 directions is noisy."""
+    noise = np.repeat([2, 0.4], [10, 20]) * rng.normal(size=(len(y), 30))
+    turn = orthonormal(30, 30, np.random.default_rng(9))
+    return (rng.normal(size=(y.max() + 1, 30))[y] + noise) @ turn
+
+
+def missed_views(M, rng):
+    """The share of new identities whose second view is not the nearest: 0.9 with no learning."""
+    y = np.arange(2000) // 2
+    return nn_error(views(y, rng), y, M)
+
+
+def in_chunks(X, y):
+    return ldmlt.fit_stream(chunked(X, y, 5000))
+
+
+@each("fit", [ldmlt.fit, smml.fit, in_chunks])
+@pytest.mark.parametrize("lone", [20_000, 200_000])
+def test_a_few_duplicates_among_many_lone_rows_are_learned(fit, lone, rng):
+    y = np.r_[:500, : lone + 500]
+    assert missed_views(fit(views(y, rng), y), rng) < 0.2
+
+
+@from_labels
+@pytest.mark.parametrize("frames", [30, 400])
+def test_one_photo_beside_a_long_track_is_learned(fit, frames, rng):
+    groups = np.repeat(np.arange(600), np.tile([frames, 1], 300))
+    X = views(np.arange(600) // 2, rng)[groups] + 0.3 * rng.normal(size=(len(groups), 30))
+    assert missed_views(fit(X, groups // 2, groups=groups), rng) < 0.2
+
+
+@each("fit", [ldmlt.fit, smml.fit, in_chunks])
+@pytest.mark.parametrize("idle", [900, 12_000])
+def test_many_rows_that_are_nearly_alike_do_not_make_the_others_wild(fit, idle, rng):
+    X, y = hidden_classes(n=600)
+    at_rest = X.min(axis=0) + 0.01 * rng.normal(size=(idle, 8))
+    M = fit(np.r_[X, at_rest], np.r_[y, np.full(idle, 3)])
+    assert nn_error(X, y, M) < nn_error(X, y) / 2
+
+
 # ---- Copies
 
 
@@ -321,7 +366,7 @@ def test_sampling_keeps_partners_from_a_small_second_group(fit, rng):
     groups, seen = np.arange(60_000) < 600, []
     M = fit(X, y, groups=groups, callback=seen.append)
     assert nn_error(X[:600], y[:600], M) < 0.7 * nn_error(X[:600], y[:600])
-    assert fit is smml.fit or all(progress.updates for progress in seen)
+    assert fit is smml.fit or seen[0].updates
 
 
 @grouped

@@ -19,7 +19,7 @@ def naive_distances_to_neighbours(X, sample, anchor):
 
 @pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
 @pytest.mark.parametrize("kind", ["plain", "groups", "copies", "near copies"])
-@pytest.mark.parametrize(("n", "classes"), [(12, 2), (200, 60), (700, 3), (2100, 10)])
+@pytest.mark.parametrize(("n", "classes"), [(12, 2), (200, 60), (512, 3)])
 def test_the_search_finds_what_a_sort_finds(n, classes, kind, module, rng):
     X, labels = rng.normal(size=(n, 10)), np.sort(np.arange(n) % classes)
     groups = rng.integers(4, size=n) if kind == "groups" else np.arange(n)
@@ -42,3 +42,14 @@ def test_the_search_finds_what_a_sort_finds(n, classes, kind, module, rng):
                 assert ((labels[found] != labels[anchor]) == is_dissimilar).all()
                 assert (groups[found] != groups[anchor]).all()
                 assert (padding == anchor).all()
+
+
+@pytest.mark.parametrize("module", [ldmlt, smml], ids=["ldmlt", "smml"])
+def test_in_a_large_sample_the_search_finds_the_nearest_and_nearly_all_the_next(module, rng):
+    X, labels = rng.normal(size=(5000, 10)).astype(np.float32), np.arange(5000) // 500
+    sample = module._Sample(np.arange(5000), labels, np.arange(5000))
+    _, anchors, near = module._near_triplets(X, sample, 2, np.arange(0, 5000, 25))
+    found = np.sum((X[near] - X[anchors]) ** 2, axis=3)
+    expected = np.dstack([naive_distances_to_neighbours(X, sample, i) for i in anchors])
+    assert_allclose(found[:, 0], expected[:, 0], rtol=2e-3)
+    assert np.mean(np.isclose(found, expected, rtol=2e-3)) > 0.95

@@ -62,22 +62,22 @@ def naive_pick(X, y, groups, M):
 
 @pytest.mark.parametrize("groups", [None, np.arange(120) // 30], ids=["plain", "groups"])
 def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rng):
-    X, y = hidden_classes(n=120, d=4)
+    X, y = hidden_classes(n=120, d=5)  # too few rows for any cycle to move M0
     y[::24] = 3  # a scattered class, whose anchors are not to be trusted
-    seen, picks, M = [], [], np.eye(4)
+    seen, picks, M = [], [], np.eye(5)
     smml.fit(X, y, groups=groups, gamma=50, standardize=False, callback=seen.append)
     for progress in seen:
         if len(picks) < smml._PICKS:
             picks.append(naive_pick(X, y, groups, M))
         (Z, s, b), M = map(np.concatenate, zip(*picks, strict=True)), progress.metric
         loss = np.mean(np.maximum(s * (np.sum(Z @ M * Z, axis=1) - b), 0) ** 2)
-        expected = np.sum((M - np.eye(4)) ** 2) + 50 * 4 * loss
+        expected = np.sum((M - np.eye(5)) ** 2) + 50 * 5 * loss
         assert progress.objective == pytest.approx(expected, rel=1e-4)
     assert len(picks[0][0]) < 4 * 120
 
 
 def test_a_low_rank_is_imposed_only_on_the_last_pick():
-    X, y = hidden_classes()
+    X, y = hidden_classes(n=180)
     low, full = [], []
     smml.fit(X, y, rank=1, callback=low.append)
     smml.fit(X, y, callback=full.append)
@@ -87,7 +87,7 @@ def test_a_low_rank_is_imposed_only_on_the_last_pick():
 
 
 def test_with_no_tol_the_last_pick_gets_few_rounds_and_max_iter_no_warning():
-    X, y = hidden_classes()
+    X, y = hidden_classes(n=180)
     rounds = []
     for options in ({}, {"max_iter": 3}, {"tol": 1e-6}):
         seen = []

@@ -37,18 +37,18 @@ def test_a_streams_scale_comes_from_all_of_it(rng):
 
 
 def test_a_flag_that_the_pool_has_lost_keeps_its_weight(rng):
-    X = np.c_[rng.normal(size=40_000), np.eye(40_000, 10)]
-    weights = ldmlt.fit_stream(chunked(X, np.arange(40_000) % 2, 4000), strength=0).diagonal()
+    X = np.c_[rng.normal(size=200_000), np.eye(200_000, 10)]
+    weights = ldmlt.fit_stream(chunked(X, np.arange(200_000) % 2, 4000), strength=0).diagonal()
     assert weights.min() > weights.max() / 3
 
 
 def test_a_rare_class_gets_an_even_share_of_the_pool(rng):
     """The rare rows spread more in column 1, so its scale tells what share of the pool they are."""
-    y = np.arange(60_000) % 20 == 0
-    X = rng.normal(size=(60_000, 2))
+    y = np.arange(500_000) % 20 == 0
+    X = rng.normal(size=(500_000, 2))
     X[:, 1] *= np.where(y, 3, 1)
     weights = ldmlt.fit_stream(chunked(X, y, 4000), strength=0).diagonal()
-    assert weights[0] / weights[1] > 3  # 1.4 with a twentieth, and 3.9 with all 3,000 of 8,192
+    assert weights[0] / weights[1] > 3  # 1.4 with a twentieth, and 4 with all 25,000 of 65,536
 
 
 def test_a_long_stream_lets_no_rare_flag_take_all_the_weight(rng):
@@ -95,7 +95,7 @@ def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(rng):
     ldmlt.fit_stream(chunks(1))  # compiles every kernel that the runs below need
     found = []
     short, long = (
-        peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (4, 24)
+        peak_bytes(lambda n=n: found.append(ldmlt.fit_stream(chunks(n)))) for n in (30, 90)
     )
     assert long < 1.2 * short
     assert found[1][0, 0] > 100 * found[1][1, 1] > 1e-6
