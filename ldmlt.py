@@ -198,11 +198,12 @@ def fit(
         The subject, track or document that each row came from. Rows of one group are not
         each other's neighbours, so the metric serves new groups.
     strength : float, optional
-        The power to which the learned metric is raised, relative to its start: 0 is no
-        learning, and 1 the metric as learned. By default "nearest" and "ranking" keep the
-        columns' weights, and let held-out rows choose the power of the rest; a UserWarning says
-        if that is 0. An `init` then comes back unchanged unless those rows gain. Too few rows to
-        hold out get 0.4. With the other strategies the default is 1.
+        The power to which all that was learned is raised, relative to the start: 0 is no
+        learning, and 1 the metric as learned. That is the default with the paper's strategies.
+        "nearest" and "ranking" by default keep the columns' weights whole, and let a check on
+        held-out rows choose a power for the rest; a UserWarning says if that is 0. An `init`
+        comes back unchanged unless those rows gain. If the rows are too few to hold any out, the
+        power is 0.4, or less with an `init`.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
@@ -213,8 +214,9 @@ def fit(
         The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
     max_iter : int, optional
-        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it is 2
-        after the check on held-out rows, whose own cycles are not counted, and otherwise 4.
+        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it
+        grows as the root of the rows for each column, from 4 to 32. Fewer save time, and more can
+        gain on a large table. The check's own cycles are not counted.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
@@ -241,8 +243,7 @@ def fit(
         most 384 leading directions, and outside them only weigh the columns. With an `init`
         they learn in all directions.
     """
-    if sparse.issparse(X):
-        raise TypeError("X is sparse: pass X.toarray(), or keep it sparse with fit_compressed")
+    _refuse_sparse(X, "X", _FOR_SPARSE_CLASSES)
     data = _check_table(X)
     options = _check_options(
         strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
@@ -274,6 +275,7 @@ def fit_regression(
     Only the order of y counts, so skew and outliers do no harm, and equal values are
     never parted. The keywords are those of `fit`.
     """
+    _refuse_sparse(X, "X", ", or its TruncatedSVD if it is wide")
     data = _check_table(X)
     options = _check_options(
         "nearest", strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
@@ -299,13 +301,15 @@ def fit_triplets(
     """Learn a metric from judgements of the kind "a is more like b than like c".
 
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
-    dissimilar row. Repeats count once. The fit starts from a closed form, which `init` replaces,
-    and takes `max_iter` block steps on all the triplets. By default held-out triplets choose that
-    number; triplets that look mined for being hard get one step.
+    dissimilar row. Where one question has several answers, that of the majority counts, once.
 
-    If even the learned metric leaves the similar rows no nearer than random ones, the start is
-    returned with a UserWarning, unless you pass a `strength`. The rest is as in `fit`.
+    The fit starts from a closed form, which `init` replaces, and takes `max_iter` block steps on
+    all the triplets. By default that number grows with the similar pairs for each column, up to
+    12. Triplets that look mined for being hard get one step. If even the learned metric leaves
+    their similar rows no nearer than random ones, they may be swapped: the start is returned with
+    a UserWarning, unless you pass a `strength`. The rest is as in `fit`.
     """
+    _refuse_sparse(X, "X", _FOR_SPARSE_JUDGEMENTS)
     data = _check_table(X)
     given = _check_indices(triplets, "triplets", 3, len(data))
     _require(len(given), "triplets", "some judgements to learn from", "no rows")
@@ -344,7 +348,9 @@ def fit_compressed(
     of X, replaces `rank` and `standardize`. So does `init`, an earlier result to go on from.
 
     A sparse X stays sparse. By default it is not rescaled, which would inflate rare words.
-    The columns are not weighed. The rest is as in `fit`.
+    "nearest" and "ranking" weigh the columns of either kind of X, unless you pass a `basis`, an
+    `init` or ``standardize=False``. The result's `scale` holds those weights. The rest is as in
+    `fit`.
     """
     data = _check_wide_rows(X)
     n, d = data.shape
@@ -352,11 +358,13 @@ def fit_compressed(
         strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     labels = _check_y(y, groups, n, strategy)
+    weighs_columns = standardize is None or bool(standardize)
     if standardize is None:
         standardize = not sparse.issparse(data)
     if basis is None and init is None:
         scale = _scale(data, options) if standardize else np.ones(d)
-        start = _Start(scale, rank=_check_count(rank, "rank"), is_compressed=True)
+        rank = _check_count(rank, "rank")
+        start = _Start(scale, rank=rank, weighs_columns=weighs_columns, is_compressed=True)
     else:
         start = _compressed_start(d, basis, init)
     return _fit(data, labels, start, options)
@@ -383,8 +391,8 @@ def fit_stream(
     Returns M, or a `CompressedMetric` if there is a `basis` (see `fit_compressed`) or
     `init` is one; the chunks may then be sparse.
 
-    As rows arrive, `callback` is shown a fit to the pool so far. That costs a fit each time, so
-    small chunks share one. The rest is as in `fit`.
+    As rows arrive, `callback` is shown a short fit to the pool so far. That costs time, so small
+    chunks share one. It then follows each cycle of the final fit. The rest is as in `fit`.
     """
     options = _check_options(
         "nearest", strength, alpha, None, None, n_jobs, random_state, verbose, callback
@@ -1074,8 +1082,11 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     pool = _pool(X, labels.partitions(rng)[0], labels.groups, rng)
     labels = labels.of(pool)
     Z = _tame(_rescaled(X, pool, start.scale))
-    weights = _column_weights(Z, labels, options) if start.weighs_columns else 1
-    Z *= weights
+    weights = np.ones(X.shape[1], np.float32)
+    if start.weighs_columns:
+        weigh = _diagonal_steps if start.is_compressed else _column_weights
+        weights = weigh(Z, labels, options)
+        Z = _times_columns(Z, weights)
     classes = labels.partitions(rng)[0]
     start = _with_directions(start, Z, classes, rng)
     Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
@@ -1254,6 +1265,19 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
 
     weights = slope * np.array([pro / all_pro, contra / all_contra])
     return weights * (k / _NEIGHBOURS / unit), np.count_nonzero(all_contra > all_pro)
+
+
+@_jit
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
+    return D
 
 
 @_jit
@@ -1581,17 +1605,69 @@ def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
     return _INSIDE * max(outside / (np.sum(inside * F) + _NEGLIGIBLE), 1)
 
 
+# ---- The columns' weights in the compressed form
+
+_DIAGONAL_STEPS = 4  # each on a new sample, whose neighbours the earlier ones have improved
+_DIAGONAL_ALPHA = 0.7  # their learning rate
+_DIAGONAL_FLOOR = 4  # times the mean scatter is added to each, so that a rare word moves little
+_PRODUCT_ROUNDING = 1e-5  # of a distance between wide float32 rows, as a share of a row's own
+
+
+def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
+    """Weigh the columns by block steps that are kept to the diagonal; Z may be sparse.
+
+    What tells records apart is which words or letters count, and a few directions cannot hold
+    that. The t-test of `_column_weights` will not do, as most such columns are too rare to pass.
+    """
+    weights = np.ones(Z.shape[1], np.float32)
+    for _ in range(_DIAGONAL_STEPS):
+        sums = np.zeros((2, len(weights)))
+        for sample in labels.samples(_COLUMN_ROWS, options.rng):
+            sums += _diagonal_sums(_times_columns(Z[sample.rows], weights), sample, options.n_jobs)
+        Sp, Sq = sums.clip(0)  # rounding may have left one below
+
+        # As in `_block_step`, with the columns as the axes.
+        Sp *= Sq.sum() / (Sp.sum() + _NEGLIGIBLE)
+        scatter = (Sp + Sq) / 2
+        mean_scatter = scatter.sum() / max(np.count_nonzero(scatter), 1)  # of the columns in use
+        G = (Sp - Sq) / (scatter + _DIAGONAL_FLOOR * mean_scatter + _NEGLIGIBLE)
+        weights *= np.exp(-_DIAGONAL_ALPHA * G / 2)  # they are the root of the metric
+    return weights
+
+
+def _diagonal_sums(E: Any, sample: _Sample, n_jobs: int) -> _Array:
+    """Return the diagonals of Sp and Sq, for the near triplets among a sample's rows E."""
+    D = _wide_pairwise(E, E)
+    n = len(D)
+    noise = _PRODUCT_ROUNDING * (E * E).sum(axis=1)
+    anchors, near = _search(partial(D.take, axis=1), noise, sample, np.arange(n), n_jobs)
+    weights, _ = _weigh_triplets(_floats(D[anchors, near]), near != anchors)
+
+    # Link each anchor to its near rows. With L the links' Laplacian, the sum is E' L E.
+    sums = []
+    for kind in _SIMILAR, _DISSIMILAR:
+        ends = np.tile(anchors, _NEIGHBOURS), near[kind].ravel()
+        links = sparse.csr_array((weights[kind].ravel(), ends), (n, n), np.float32)
+        links += links.T
+        L = _sparse_diagonal(links.sum(axis=1)) - links
+        sums.append((E * (L @ E)).sum(axis=0))
+    return np.array(sums)
+
+
 # ---- Given triplets
 
-_MOST_STEPS = 16  # that held-out triplets may choose; more gain little
-_ERRORS_FOR_STEPS = 1  # standard errors by which more steps must beat fewer
+_PAIRS_PER_COLUMN = 4  # distinct similar ones, that bear one step; four times as many bear two
+_MOST_STEPS = 12  # by default; more gain little
 _FULL_STEP_TRIPLETS = 400  # fewer take a shorter step, since one wrong answer would rule it
 
 
 def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) -> Any:
     """Start from what the triplets' pairs say, and take block steps on all the triplets."""
     rng = options.rng
-    pool, triplets = _pool_of_given(np.unique(triplets, axis=0), len(X), rng)
+    i, j, k = triplets.T
+    questions = np.column_stack([i, np.minimum(j, k), np.maximum(j, k)])
+    triplets = np.unique(triplets[_is_majority(questions, np.sign(k - j))], axis=0)
+    pool, triplets = _pool_of_given(triplets, len(X), rng)
     Z = _tame(_rescaled(X, pool, start.scale))
     similar = triplets[:, :2]
     dissimilar = triplets[:, ::2]
@@ -1608,7 +1684,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
         weights, start, R = _closed_form(Z, similar, dissimilar, start, rng)
         E = _product(start.coordinates(Z * weights), R)
     alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
-    count = options.max_iter or (1 if is_mined else _held_out_steps(E, triplets, alpha, rng))
+    count = options.max_iter or (1 if is_mined else _step_count(similar, E.shape[1]))
     _say(options.verbose, f"triplets: {'mined' if is_mined else 'not mined'}, steps {count}")
     steps = islice(_block_steps([_given_block(E, triplets)], alpha), count)
 
@@ -1616,8 +1692,8 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
         return _in_callers_units(start, weights, R @ T @ T.T @ R.T, strength)
 
     T = _run(steps, result, options)
-    E = _product(E, T)
-    if options.strength is not None or _is_sound(E, similar, dissimilar, is_mined, rng):
+    is_trusted = options.strength is not None or not is_mined
+    if is_trusted or _is_sound(_product(E, T), similar, dissimilar, classes, rng):
         return result(T)
     return result(T, strength=0)
 
@@ -1628,20 +1704,10 @@ def _given_block(E: _Array, triplets: _Array) -> _Block:
     return _Block(E, places[0], places[1:, None])
 
 
-def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int:
-    """Step without some rows' triplets; see how few steps serve those about the best."""
-    is_out = (rng.random(len(E)) < 1 / _FOLDS)[triplets]
-    taught = triplets[~is_out[:, 0] & ~is_out[:, 1]]
-    held_out = _enough_of(triplets[is_out[:, 0]], rng)
-    if min(len(taught), len(held_out)) < _LEAST_QUERIES:
-        return 1
-    met = []  # after each step, 1 for each held-out triplet that is met
-    for T, _ in islice(_block_steps([_given_block(E, taught)], alpha), _MOST_STEPS):
-        P, Q = _squared_distances(*_given_block(_product(E, T), held_out))
-        met.append(1.0 * (P < Q).ravel())
-    shortfall = np.transpose(max(met, key=np.mean) - met)
-    is_about_best = shortfall.mean(axis=0) <= _ERRORS_FOR_STEPS * _standard_error(shortfall)
-    return is_about_best.argmax() + 2  # the first such, and one more, as all triplets then count
+def _step_count(similar: _Array, d: int) -> int:
+    """Return how many steps some triplets can bear. Those that share a similar pair count as one."""
+    pair_count = len(np.unique(similar, axis=0))
+    return int(np.clip(np.sqrt(pair_count / (_PAIRS_PER_COLUMN * d)), 1, _MOST_STEPS))
 
 
 # ---- What given pairs say, the same in both modules
@@ -1650,6 +1716,7 @@ def _held_out_steps(E: _Array, triplets: _Array, alpha: float, rng: _Rng) -> int
 
 _MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
+_LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `_CONFLICTS`
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
@@ -1657,6 +1724,14 @@ _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narr
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+
+
+def _is_majority(questions: _Array, answers: _Array) -> _Array:
+    """Mark the answers, each +1 or -1, that are not outvoted by others to the same question."""
+    _, question = np.unique(questions, axis=0, return_inverse=True)
+    question = question.ravel()
+    lead = np.bincount(question, answers)
+    return answers * lead[question] >= 0
 
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
@@ -1681,23 +1756,32 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     Judgements that were mined for being hard teach the opposite of the metric that mined them.
     Those that are drawn anew from such classes have no such bias.
     """
-    links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
+    ends = similar.T.astype(np.int32)  # SciPy 1.11.1 and 1.11.2 misread 64-bit indices
+    links = sparse.coo_array((np.ones(len(similar)), ends), (n, n))
     _, classes = connected_components(links)
     first, second = classes[dissimilar.T]
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
-    """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
+def _is_sound(
+    E: _Array, similar: _Array, dissimilar: _Array, classes: _Array | None, rng: _Rng
+) -> bool:
+    """Tell mined judgements from swapped ones, which look the same at the start; warn of those.
 
-    The random pairs are those of either kind, with their partners shuffled. Shuffled similar pairs
-    mostly stay similar where one class holds most rows, and mined dissimilar ones stay near.
-    Swapped judgements look mined too, and a few in many columns can be met by chance.
+    They are sound if they join up into a few large `classes`, which swapped ones would deny.
+    Otherwise learning must have brought the similar pairs nearer than random ones, in E.
     """
+    if classes is not None:
+        first, second = classes[dissimilar.T]
+        if np.mean(first == rng.permutation(second)) > _LARGE_CLASSES:
+            return True
+
+    # Random pairs are made by shuffling the partners, of each kind in turn. Similar pairs then
+    # mostly stay similar if one class holds most rows, and mined dissimilar ones stay near.
     share = max(
         _share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in (similar, dissimilar)
     )
-    by_chance = is_mined * min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)
+    by_chance = min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)  # a few are easily met
     if share >= _SOUND + by_chance:
         return True
     _warn(
@@ -1988,6 +2072,14 @@ def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
     return Z
 
 
+def _times_columns(Z: Any, factors: _Array) -> Any:
+    """Multiply each column by its factor. A dense Z is overwritten, to save memory."""
+    if sparse.issparse(Z):
+        return Z @ _sparse_diagonal(factors)
+    Z *= factors
+    return Z
+
+
 def _typical_length(Z: Any) -> float:
     """Return the size of a typical row. For sparse ones that is the median of those with cells."""
     if not sparse.issparse(Z):
@@ -2184,36 +2276,34 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     """
     if anchors is None:
         anchors = np.arange(len(E))
+    left, right = _factors(E, E)
+    noise = _ROUNDING * E.shape[1] * _squared_norms(E)
+    return _Block(E, *_search(lambda own: left @ right[own].T, noise, sample, anchors, n_jobs))
+
+
+def _search(
+    distances: Callable[[_Array], _Array],
+    noise: _Array,
+    sample: _Sample,
+    anchors: _Array,
+    n_jobs: int,
+) -> tuple[_Array, _Array]:
+    """Return a block's anchors and near rows, given the float32 `distances` to a few anchors."""
     tags = np.array([sample.classes, sample.groups], np.int32)
-    left, right = _factors(E, E[anchors])
 
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
-        D = left @ right[piece].T
-        noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
-        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
+        D = distances(own)
+        dissimilar, Q = _nearest(D, noise[own], tags, own, _DISSIMILAR)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
+        floor = noise[own] + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
         similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
     near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
-    return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
-
-
-@_jit
-def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for place, j in np.ndenumerate(near):
-        i = anchors[place[-1]]
-        total = np.float32(0)
-        for column in range(E.shape[1]):
-            total += (E[i, column] - E[j, column]) ** 2
-        D[place] = total
-    return D
+    return anchors[has_both], near.compress(has_both, axis=2)
 
 
 def _nearest(
@@ -2366,6 +2456,11 @@ _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be on
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _WIDE = "for more, use ldmlt.fit_compressed"
+_FOR_SPARSE_CLASSES = ", or keep it sparse with ldmlt.fit_compressed"
+_FOR_SPARSE_JUDGEMENTS = (
+    ". For text, join the matches up into classes and keep X sparse with ldmlt.fit_compressed, as "
+    "the manual's recipe 'Finding duplicate records' does"
+)
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -2376,10 +2471,14 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
         raise ValueError(f"{name} must be {allowed}; got {value!r}")
 
 
+def _refuse_sparse(value: Any, name: str, other_remedy: str = "") -> None:
+    if sparse.issparse(value):
+        raise TypeError(f"{name} is sparse: pass its toarray(){other_remedy}")
+
+
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
-    if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass its toarray(), or its TruncatedSVD if it is wide")
+    _refuse_sparse(value, name)
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:

@@ -167,9 +167,10 @@ def fit(
         if `max_iter` comes first. With "random" it is 0.01.
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
-        targets in each row's own scale, and picks again as the metric improves. "random"
-        is section 4: 900 random pairs, the 1st and 99th percentile of all distances as
-        targets, and a random start.
+        targets in each row's own scale, and picks again as the metric improves. With many
+        rows for each column, it first moves M0 in up to 28 short rounds. "random" is section 4:
+        900 random pairs, a random start, and as targets the 1st and 99th percentile of the
+        distances among at most 1,000 rows.
     gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
         distances are divided by a typical one, and gamma is multiplied by d / pairs. By
@@ -200,6 +201,7 @@ def fit(
         rows than columns, "nearest" learns in at most 384 leading directions, and outside them
         only weighs the columns. With an `init` it learns in all directions.
     """
+    _refuse_sparse(X, "X", _FOR_SPARSE_CLASSES)
     data = _check_table(X)
     n = len(data)
     is_paper = _check_choice(strategy, "strategy", "nearest", "random") == "random"
@@ -244,7 +246,8 @@ def fit_pairs(
     Parameters
     ----------
     pairs : (m, 2) array_like
-        Row indices of X. Repeats count once. Beyond 131,072 pairs, a sample of that size is used.
+        Row indices of X. Where a pair has several labels, that of the majority counts, once.
+        Beyond 131,072 pairs, a sample of that size is used.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (near, far), optional
@@ -258,14 +261,15 @@ def fit_pairs(
         As in `fit`. By default it grows with the number of pairs for each column, since few
         pairs can all be met by a metric that is wrong on new ones. It is small if one kind of
         pair is rare, or if the pairs look mined for being hard. If even the learned metric leaves
-        similar rows no nearer than random ones, the start is returned with a UserWarning,
-        unless you pass a `gamma`.
+        the similar rows of such pairs no nearer than random ones, they may be swapped: the start
+        is returned with a UserWarning, unless you pass a `gamma`.
     init : (d, d) array_like, optional
         As in `fit`. By default M0 is a closed form, which stresses the directions in which
         similar rows differ less than random ones.
 
     The rest is as in `fit`.
     """
+    _refuse_sparse(X, "X", _FOR_SPARSE_JUDGEMENTS)
     data = _check_table(X)
     given = _check_indices(pairs, "pairs", 2, len(data))
     _require(len(given), "pairs", "some judgements to learn from", "no rows")
@@ -278,9 +282,7 @@ def fit_pairs(
         *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, False, options)
-    judgements = np.column_stack([np.sort(given), sign, sign if b is None else b])
-    _, once = np.unique(judgements, axis=0, return_index=True)
-    kept = once[_draw(np.where(sign[once] > 0, _SIMILAR, _DISSIMILAR), _MOST_PAIRS, options.rng)]
+    kept = _kept_pairs(given, sign, b, options.rng)
     b = None if b is None else b[kept]
     return _warn_if_zero(_fit_given(data, given[kept], sign[kept], b, start, options))
 
@@ -360,7 +362,7 @@ def solve(
         p, lowered to d if it is larger; d by default.
     solver : {"batch", "online"}
         "batch" takes all pairs at once, and is exact. "online" is section 3.3, a pair at a
-        time. It solves problem (3) only, and may stop up to 10% above its optimum.
+        time. It solves problem (3) only, and may stop 10% above its optimum, or 20% in blocks.
     loss : {"squared_hinge", "hinge"}
         Problem (3) with its slacks eliminated, or problem (7).
     regularizer : {"frobenius", "logdet", "trace"} or callable
@@ -844,7 +846,7 @@ def _nearest_pairs(
     E = E[sample.rows]
     anchors = _draw(sample.classes, _ANCHORS, options.rng)
     mapped, anchors, near = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
-    P, Q = _squared_distances(mapped, anchors, near)
+    P, Q = _squared_norms(mapped[anchors] - mapped[near]).astype(float)  # each (nth, anchor)
     radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
 
     # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
@@ -1325,6 +1327,17 @@ _MINED_GAMMA = 2.0  # or this for mined pairs, whose optimum is worse than no le
 _GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
 
 
+def _kept_pairs(pairs: _Array, sign: _Array, b: _Array | None, rng: _Rng) -> _Array:
+    """Return which pairs to learn from: the majority's answer, once, and not too many."""
+    questions = np.sort(pairs)
+    kept = np.flatnonzero(_is_majority(questions, sign))
+    judgements = np.column_stack([questions, sign] if b is None else [questions, sign, b])
+    _, once = np.unique(judgements[kept], axis=0, return_index=True)
+    kept = kept[once]
+    kinds = np.where(sign[kept] > 0, _SIMILAR, _DISSIMILAR)
+    return kept[_draw(kinds, _MOST_PAIRS, rng)]
+
+
 def _fit_given(
     X: _Array, pairs: _Array, sign: _Array, b: _Array | None, start: _Start, options: _Options
 ) -> _Array:
@@ -1339,8 +1352,8 @@ def _fit_given(
     if is_similar.all():  # random pairs stand in
         dissimilar = rng.integers(len(pool), size=(_ENOUGH_ROWS, 2))
     is_mined = _share_nearer(start.coordinates(tamed), similar, dissimilar, rng) < _MINED
-    classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined and b is None else None
-    if classes is not None:
+    classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined else None
+    if classes is not None and b is None:  # a caller's targets belong to the pairs as given
         triplets = _random_triplets(classes, len(pairs), rng)
         pairs = np.where(is_similar[:, None], triplets[:, :2], triplets[:, ::2])
         similar = triplets[:, :2]
@@ -1364,12 +1377,16 @@ def _fit_given(
     p = _lowered_rank(posed.Z, options)
     result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
     U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
-    if options.gamma or _is_sound(E @ (U * np.sqrt(w)), similar, dissimilar, is_mined, rng):
+    is_trusted = options.gamma is not None or not is_mined
+    if is_trusted or _is_sound(E @ (U * np.sqrt(w)), similar, dissimilar, classes, rng):
         return result(U, w)
+
+    # Return the start, at the rank and in the units that the caller asked for.
     start = start._replace(U=M0.U)
-    return _in_callers_units(
-        start, options, _leading_span(start.coordinates(tamed), p, rng), np.ones(p)
-    )
+    E = start.coordinates(_rescaled(X, pool, start.scale))
+    _, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
+    U = _leading_span(start.coordinates(tamed), p, rng)
+    return _in_callers_units(start._replace(scale=start.scale * size), options, U, np.ones(p))
 
 
 def _posed(
@@ -1398,6 +1415,7 @@ def _posed(
 
 _MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
+_LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `_CONFLICTS`
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
@@ -1405,6 +1423,14 @@ _ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narr
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+
+
+def _is_majority(questions: _Array, answers: _Array) -> _Array:
+    """Mark the answers, each +1 or -1, that are not outvoted by others to the same question."""
+    _, question = np.unique(questions, axis=0, return_inverse=True)
+    question = question.ravel()
+    lead = np.bincount(question, answers)
+    return answers * lead[question] >= 0
 
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
@@ -1429,23 +1455,32 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     Judgements that were mined for being hard teach the opposite of the metric that mined them.
     Those that are drawn anew from such classes have no such bias.
     """
-    links = sparse.coo_array((np.ones(len(similar)), similar.T), (n, n))
+    ends = similar.T.astype(np.int32)  # SciPy 1.11.1 and 1.11.2 misread 64-bit indices
+    links = sparse.coo_array((np.ones(len(similar)), ends), (n, n))
     _, classes = connected_components(links)
     first, second = classes[dissimilar.T]
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(E: _Array, similar: _Array, dissimilar: _Array, is_mined: bool, rng: _Rng) -> bool:
-    """Tell whether learning brought the similar pairs nearer than random ones; warn if not.
+def _is_sound(
+    E: _Array, similar: _Array, dissimilar: _Array, classes: _Array | None, rng: _Rng
+) -> bool:
+    """Tell mined judgements from swapped ones, which look the same at the start; warn of those.
 
-    The random pairs are those of either kind, with their partners shuffled. Shuffled similar pairs
-    mostly stay similar where one class holds most rows, and mined dissimilar ones stay near.
-    Swapped judgements look mined too, and a few in many columns can be met by chance.
+    They are sound if they join up into a few large `classes`, which swapped ones would deny.
+    Otherwise learning must have brought the similar pairs nearer than random ones, in E.
     """
+    if classes is not None:
+        first, second = classes[dissimilar.T]
+        if np.mean(first == rng.permutation(second)) > _LARGE_CLASSES:
+            return True
+
+    # Random pairs are made by shuffling the partners, of each kind in turn. Similar pairs then
+    # mostly stay similar if one class holds most rows, and mined dissimilar ones stay near.
     share = max(
         _share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in (similar, dissimilar)
     )
-    by_chance = is_mined * min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)
+    by_chance = min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)  # a few are easily met
     if share >= _SOUND + by_chance:
         return True
     _warn(
@@ -1779,36 +1814,34 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     """
     if anchors is None:
         anchors = np.arange(len(E))
+    left, right = _factors(E, E)
+    noise = _ROUNDING * E.shape[1] * _squared_norms(E)
+    return _Block(E, *_search(lambda own: left @ right[own].T, noise, sample, anchors, n_jobs))
+
+
+def _search(
+    distances: Callable[[_Array], _Array],
+    noise: _Array,
+    sample: _Sample,
+    anchors: _Array,
+    n_jobs: int,
+) -> tuple[_Array, _Array]:
+    """Return a block's anchors and near rows, given the float32 `distances` to a few anchors."""
     tags = np.array([sample.classes, sample.groups], np.int32)
-    left, right = _factors(E, E[anchors])
 
     def search(piece: slice) -> list[_Array]:
         own = anchors[piece]
-        D = left @ right[piece].T
-        noise = _ROUNDING * E.shape[1] * _squared_norms(E[own])
-        dissimilar, Q = _nearest(D, noise, tags, own, _DISSIMILAR)
+        D = distances(own)
+        dissimilar, Q = _nearest(D, noise[own], tags, own, _DISSIMILAR)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
-        floor = noise + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
+        floor = noise[own] + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
         similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
         return [similar, dissimilar]
 
     near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
-    return _Block(E, anchors[has_both], near.compress(has_both, axis=2))
-
-
-@_jit
-def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for place, j in np.ndenumerate(near):
-        i = anchors[place[-1]]
-        total = np.float32(0)
-        for column in range(E.shape[1]):
-            total += (E[i, column] - E[j, column]) ** 2
-        D[place] = total
-    return D
+    return anchors[has_both], near.compress(has_both, axis=2)
 
 
 def _nearest(
@@ -1927,6 +1960,11 @@ _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be on
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
 _WIDE = "for more, use ldmlt.fit_compressed"
+_FOR_SPARSE_CLASSES = ", or keep it sparse with ldmlt.fit_compressed"
+_FOR_SPARSE_JUDGEMENTS = (
+    ". For text, join the matches up into classes and keep X sparse with ldmlt.fit_compressed, as "
+    "the manual's recipe 'Finding duplicate records' does"
+)
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
 
@@ -1937,10 +1975,14 @@ def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
         raise ValueError(f"{name} must be {allowed}; got {value!r}")
 
 
+def _refuse_sparse(value: Any, name: str, other_remedy: str = "") -> None:
+    if sparse.issparse(value):
+        raise TypeError(f"{name} is sparse: pass its toarray(){other_remedy}")
+
+
 def _check_array(value: Any, name: str, ndim: int) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
-    if sparse.issparse(value):
-        raise TypeError(f"{name} is sparse: pass its toarray(), or its TruncatedSVD if it is wide")
+    _refuse_sparse(value, name)
     try:
         array = _as_numbers(value)
     except (TypeError, ValueError) as error:

@@ -200,9 +200,9 @@ def test_a_chain_of_small_warm_starts_does_not_drift(size, rng):
 @pytest.mark.parametrize("fit", CHECKED)
 def test_with_too_little_to_hold_out_a_part_of_the_metric_is_kept(fit, capsys):
     X, y = hidden_classes(n=36)
-    M = fit(X, y, verbose=True)
+    M = fit(X, y, standardize=False, verbose=True)
     assert "too few rows to hold out" in capsys.readouterr().err
-    assert_array_equal(np.asarray(M), np.asarray(fit(X, y, strength=0.4)))
+    assert_array_equal(np.asarray(M), np.asarray(fit(X, y, standardize=False, strength=0.4)))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options, standardiz
     assert_near(np.asarray(a), np.asarray(b), 0.005)  # rounding may swap two near neighbours
 
 
-@pytest.mark.parametrize("options", [{}, dict(ldmlt.PAPER)])
+@pytest.mark.parametrize("options", [{"strength": 0}, dict(ldmlt.PAPER)])
 def test_sparse_rows_are_rescaled_only_if_asked(options):
     X, y = hidden_classes()
     X *= np.arange(1, 9)
@@ -47,7 +47,38 @@ def test_sparse_rows_are_rescaled_only_if_asked(options):
         assert_allclose(ldmlt.fit_compressed(rows, y, **options, **asked).scale, X.std(axis=0))
 
 
-@pytest.mark.parametrize("options", [{}, dict(ldmlt.PAPER)])
+def titles(n, rng):
+    """Two titles a product: 6 of 300 words that tell it, and 20 of 300 that each shop picks."""
+    telling = np.repeat(rng.integers(300, size=(n, 6)), 2, axis=0)
+    words = np.c_[telling, 300 + (300 * rng.random((2 * n, 20)) ** 1.5).astype(int)]
+    ends = np.repeat(np.arange(2 * n), words.shape[1]), words.ravel()
+    return sparse.csr_array((np.ones(words.size), ends), (2 * n, 600)), np.arange(2 * n) // 2
+
+
+def test_the_words_that_tell_records_apart_get_more_weight(rng):
+    (X, y), (new, products) = titles(700, rng), titles(300, rng)
+    weighed, unweighed = (ldmlt.fit_compressed(X, y, standardize=on) for on in (None, False))
+    assert np.median(weighed.scale[:300]) < 0.85 * np.median(weighed.scale[300:])
+    errors = [nn_error(new.toarray(), products, metric) for metric in (weighed, unweighed)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+def test_a_basis_an_init_a_papers_strategy_or_no_standardizing_leaves_the_columns_unweighed(rng):
+    X, y = titles(100, rng)
+    plain = ldmlt.fit_compressed(X, y, standardize=False)
+    for options in ({"standardize": False}, {"basis": plain.U}, {"init": plain}, ldmlt.PAPER):
+        assert_array_equal(ldmlt.fit_compressed(X, y, **options).scale, 1)
+
+
+def test_a_word_that_the_rows_do_not_hold_keeps_its_weight(rng):
+    X, y = titles(100, rng)
+    padded = sparse.hstack([X, sparse.csr_array((200, 5000))])
+    scale = ldmlt.fit_compressed(padded, y).scale
+    assert_array_equal(scale[600:], 1)
+    assert_allclose(scale[:600], ldmlt.fit_compressed(X, y).scale, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"strength": 0}, dict(ldmlt.PAPER)])
 def test_sparse_columns_of_any_fill_get_the_scale_of_dense_ones(options, rng):
     X = rng.normal(size=(300, 40)) * (rng.random((300, 40)) < np.geomspace(0.002, 1, 40))
     X[:, ::3] = X[:, ::3] != 0
@@ -130,7 +161,7 @@ def test_wide_sparse_rows_stay_sparse(rng):
         (np.ones(columns.size), (np.repeat(np.arange(n), 23), columns.ravel())), (n, d)
     )
     found = []
-    peak = peak_bytes(lambda: found.append(ldmlt.fit_compressed(X, y, rank=5, standardize=False)))
+    peak = peak_bytes(lambda: found.append(ldmlt.fit_compressed(X, y, rank=5)))
     assert peak < n * d * 8 / 4
     assert nn_error(ldmlt.transform(X, found[0], reduced=True), y) < 0.02
     with pytest.raises(ValueError, match="12,000 columns"):

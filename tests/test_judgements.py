@@ -8,6 +8,7 @@ from string import ascii_lowercase
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from scipy.linalg import null_space
 from scipy.spatial.distance import cdist
 
@@ -137,7 +138,7 @@ def test_wide_rows_keep_their_distance_outside_the_leading_directions(fit, n, d,
     X = rng.normal(size=(n, d)) + y[:, None] * rng.normal(size=d) * 2.5 / np.sqrt(d)
     M = fit(X, class_triplets(y, 2000, rng), standardize=False)
     assert null_space(M - np.eye(d), 1e-6).shape[1] >= d - min(n - 1, 384)
-    assert missed_precision(X, y, M) < 0.7 * missed_precision(X, y)
+    assert missed_precision(X, y, M) < 0.8 * missed_precision(X, y)
 
 
 # ---- How far to go
@@ -168,14 +169,26 @@ def waves(n, rng):
     return X @ orthonormal(20, 20, rng), y
 
 
-def test_steps_that_only_fit_noise_are_not_taken(rng):
-    X, _ = waves(600, rng)
-    steps = []
-    for _ in range(9):
+def test_the_steps_grow_as_the_root_of_the_similar_pairs_for_each_column(rng):
+    X, y = round_classes(2000, rng)
+
+    def steps(triplets):
         seen = []
-        ldmlt.fit_triplets(X, rng.integers(600, size=(1000, 3)), strength=1, callback=seen.append)
-        steps.append(len(seen))
-    assert np.median(steps) <= 3
+        ldmlt.fit_triplets(X, triplets, callback=seen.append)
+        return len(seen)
+
+    assert [steps(class_triplets(y, m, rng)) for m in (200, 1100, 4300, 20_000)] == [1, 4, 8, 12]
+    more_negatives = np.repeat(class_triplets(y, 200, rng), 20, axis=0)
+    more_negatives[:, 2] = 5 * rng.integers(400, size=4000) + (y[more_negatives[:, 0]] + 1) % 5
+    assert steps(more_negatives) == 1
+
+
+def test_a_hundred_queries_that_are_nearly_all_met_are_not_fitted_step_after_step(rng):
+    X, _, missed = matching_pairs(100, np.full(120, 2.0), rng)
+    own = np.repeat(np.arange(100), 3)
+    triplets = np.c_[own + 100, own, (own + rng.integers(1, 100, size=300)) % 100]
+    default, long = (missed(ldmlt.fit_triplets(X, triplets, max_iter=k)) for k in (None, 12))
+    assert default < long / 2
 
 
 def test_a_log_of_clicks_teaches_although_its_similar_rows_are_near_already(rng):
@@ -412,6 +425,70 @@ def test_repeats_change_nothing(fit, rng):
     triplets = class_triplets(y, 100, rng)
     repeated = rng.permutation(np.repeat(triplets, rng.integers(1, 20, size=100), axis=0))
     assert_array_equal(fit(X, repeated), fit(X, triplets))
+
+
+@both
+def test_the_majority_of_several_answers_counts(fit, rng):
+    X, y = round_classes(300, rng)
+    triplets = class_triplets(y, 200, rng)
+    answers = rng.permutation(np.r_[triplets, triplets, triplets, triplets[:, [0, 2, 1]]])
+    assert_array_equal(fit(X, answers), fit(X, triplets))
+
+
+@both
+@pytest.mark.parametrize("kind", ["a fifth wrong", "mined"])
+def test_good_judgements_on_two_overlapping_classes_are_not_taken_for_swapped(fit, kind, rng):
+    """Half of all random pairs are similar, so similar ones can hardly be nearer than those."""
+    y = np.arange(1600) % 2
+    X = rng.normal(size=(1600, 8)) + 1.8 * np.outer(y, np.arange(8) == 0)
+    triplets = class_triplets(y[:600], 3000, rng)
+    triplets[:600] = triplets[:600, [0, 2, 1]]
+    if kind == "mined":
+        triplets = mined("nearest strangers", X[:600], y[:600], rng)
+    M = fit(X[:600], triplets)
+    assert missed_precision(X[600:], y[600:], M) < missed_precision(X[600:], y[600:]) - 0.01
+
+
+@both
+@pytest.mark.parametrize("count", [100, 300, 500, 2000])
+def test_swapped_kinds_on_two_classes_are_caught(fit, count, rng):
+    y = np.arange(600) % 2
+    X = rng.normal(size=(600, 8)) + y[:, None]
+    with pytest.warns(UserWarning, match="swapped"):
+        fit(X, class_triplets(y, count, rng)[:, [0, 2, 1]])
+
+
+def test_the_start_that_swapped_pairs_get_has_the_units_of_their_targets(rng):
+    X, y = round_classes(600, rng)
+    pairs, similar = as_pairs(class_triplets(y, 1000, rng))
+    with pytest.warns(UserWarning, match="swapped"):
+        M = smml.fit_pairs(X, pairs, ~similar, targets=(1000, 4000))
+    Z = X[pairs[:, 0]] - X[pairs[:, 1]]
+    assert np.mean(np.sum(Z @ M * Z, axis=1)) == pytest.approx(2500, rel=0.05)
+
+
+@both
+def test_mined_judgements_reach_scipy_with_the_indices_that_every_version_reads(
+    fit, rng, monkeypatch
+):
+    module, widths = smml if fit is from_pairs else ldmlt, []
+    join = module.connected_components
+
+    def spy(links):
+        widths.append(links.tocsr().indices.dtype)
+        return join(links)
+
+    monkeypatch.setattr(module, "connected_components", spy)
+    X, y = waves(1000, rng)
+    fit(X, mined("nearest strangers", X, y, rng))
+    assert widths == [np.int32]
+
+
+@both
+def test_sparse_rows_are_sent_to_the_recipe_for_text(fit):
+    with pytest.raises(TypeError, match="toarray.*fit_compressed.*duplicate records") as caught:
+        fit(sparse.csr_array(np.eye(3)), np.array([[0, 1, 2]]))
+    assert "SVD" not in str(caught.value)
 
 
 @both

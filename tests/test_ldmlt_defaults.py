@@ -186,6 +186,22 @@ def test_given_triplets_take_the_same_step(true_exponential, rng):
     assert_allclose(shape_of(got), shape_of(M), atol=1e-5)
 
 
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_the_compressed_forms_weights_are_naive_steps_on_the_diagonal(container, rng):
+    y = np.arange(60) % 3
+    X = rng.normal(size=(60, 5)) + np.outer(y, [1.5, 0.5, 0, 0, 0])
+    X /= X.std(axis=0)
+    squared_weights = np.ones(5)
+    for _ in range(4):
+        E = X * np.sqrt(squared_weights)
+        Sp, Sq = map(np.diagonal, naive_scatters(E, naive_block(E, y), anchor_unit))
+        Sp = Sp * Sq.sum() / Sp.sum()
+        S = (Sp + Sq) / 2
+        squared_weights *= np.exp(0.7 * (Sq - Sp) / (S + 4 * S.mean()))
+    assert_allclose(ldmlt.fit_compressed(container(X), y).scale ** -2, squared_weights, rtol=1e-3)
+    assert squared_weights[0] > 1.3
+
+
 def test_a_step_in_a_few_parts_is_near_the_exponential(monkeypatch):
     X, y = hidden_classes()
     M = ldmlt.fit(X, y, max_iter=1, strength=1)
