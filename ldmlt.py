@@ -61,7 +61,7 @@ Departures from the paper
     2. B is carried along by equation (7), so no step inverts a matrix.
     3. A step is skipped if rounding could then break Theorem 1.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
-    5. Algorithm 3 makes `max_iter` cycles. `_run` asks whether tau converges, if given a `tol`.
+    5. Algorithm 3's caller stops it: after `max_iter` cycles or, with a `tol`, once tau converges.
     6. The strategies "nearest", the default, and "ranking" are part 3, not the paper.
 """
 
@@ -133,7 +133,7 @@ class CompressedMetric(NamedTuple):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> _Array:
         _check_width(len(self.U))
-        U, F, scale = _check_compressed(self, len(self.U))
+        U, F, scale = map(np.asarray, self)
         M = _symmetric(U @ (F - np.eye(len(F))) @ U.T)
         M[np.diag_indices_from(M)] += 1
         M /= np.outer(scale, scale)
@@ -162,6 +162,17 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
         with suppress(RuntimeError):  # nowhere to write
             return njit(cache=True)
     return njit()
+
+
+_MOST_COLUMNS = 12_000  # of a dense M; a fit on more would not fit a 16 GiB machine
+
+
+def _check_width(d: int) -> None:
+    if d > _MOST_COLUMNS:
+        raise ValueError(
+            f"a dense M may have {_MOST_COLUMNS:,} columns at most; got {d:,}. For more, learn "
+            "with ldmlt.fit_compressed, and give its result to ldmlt.distances or transform"
+        )
 
 
 # ======== 1. The public functions ==========================================================
@@ -522,9 +533,10 @@ def disorder(
     Returns (n,) int64. The time is quadratic in n, and shared among every core unless
     `n_jobs` says otherwise; the memory is linear.
     """
-    order, classes, D = _sorted_distances(X, y, M)
-    Theta = _disorder(D, classes, _check_jobs(-1 if n_jobs is None else n_jobs))
-    return Theta[np.argsort(order)]
+    classes, D = _classes_and_distances(X, y, M)
+    return _for_each_row(
+        _disorder_of_row, D, classes, _check_jobs(-1 if n_jobs is None else n_jobs)
+    )
 
 
 def select_triplets(
@@ -547,13 +559,15 @@ def select_triplets(
     _check_choice(strategy, "strategy", "dynamic", "nearest", "random")
     rng = _check_seed(random_state)
     threads = _check_jobs(-1 if n_jobs is None else n_jobs)
-    order, classes, D = _sorted_distances(X, y, M)
-    N = _TRIPLETS_PER_ROW * len(order) if n_triplets is None else n_triplets
+    classes, D = _classes_and_distances(X, y, M)
+    N = _TRIPLETS_PER_ROW * len(classes) if n_triplets is None else n_triplets
     _check_count(N, "n_triplets")
     if strategy == "random":
-        return order[_random_triplets(classes, N, rng)]
-    pick = _boundary_triplets if strategy == "dynamic" else _nearest_triplets
-    return order[pick(D, classes, N, rng, threads)]
+        return _random_triplets(classes, N, rng)
+    if strategy == "nearest":
+        return _nearest_triplets(D, classes, N, rng, threads)
+    Theta, boundary = _disorder_and_boundary(D, classes, threads)
+    return _draw_triplets(Theta, boundary, N, rng)
 
 
 # ======== 2. The paper =====================================================================
@@ -566,11 +580,20 @@ _MOST_CONDITION = 1e11  # of B, as `_is_safe` estimates it; five of sixteen digi
 
 @_jit
 def _algorithm_1(
-    M: _Array, X: _Array, triplets: _Array, rho: _Array, alpha: float, carried: tuple[_Array, ...]
+    M: _Array,
+    B: _Array,
+    inverse: _Array,
+    X: _Array,
+    triplets: _Array,
+    rho: _Array,
+    alpha: float,
+    is_tiny: bool,
 ) -> int:
     """Algorithm 1, in place. Returns the number of updates.
 
-    Each triplet has its own margin rho, as Algorithm 2 needs. Only `_update` reads `carried`.
+    Eta needs ``B = (I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves B just as it does
+    M, and so does equation (7). If M `is_tiny`, B is the same array as M (departure 1). `inverse`
+    is the diagonal of M^-1. Each triplet has its own margin rho, as Algorithm 2 needs.
     """
     updates = 0
     for t in range(len(triplets)):
@@ -578,30 +601,20 @@ def _algorithm_1(
         p = X[i] - X[j]
         q = X[i] - X[k]
         Mp, Mq = _multiply(M, p, q)
-        if _dot(q, Mq) - _dot(p, Mp) < rho[t]:
-            updates += _update(M, p, q, Mp, Mq, alpha, carried)
+        if _dot(q, Mq) - _dot(p, Mp) >= rho[t]:
+            continue
+
+        Bp, Bq = (Mp, Mq) if is_tiny else _multiply(B, p, q)
+        eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
+        u, v = _equation_7(eta, p, q, Bp, Bq)
+        change = eta * (p * p - q * q)  # the diagonal of equation (6)
+        if _is_safe(B, u, v, inverse, inverse + change):
+            _take_step(B, u, v)
+            if not is_tiny:
+                _take_step(M, *_equation_7(eta, p, q, Mp, Mq))
+            inverse += change
+            updates += 1
     return updates
-
-
-@_jit
-def _update(
-    M: _Array, p: _Array, q: _Array, Mp: _Array, Mq: _Array, alpha: float, carried: Any
-) -> bool:
-    """Choose eta and apply equation (7), if that is safe; tell whether it was.
-
-    Eta needs ``B = (I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves B just as it does
-    M, and so does equation (7). In Algorithm 3, B is M itself (departure 1).
-    """
-    B, inverse, peak = carried
-    Bp, Bq = (Mp, Mq) if B is M else _multiply(B, p, q)
-    eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
-    u, v = _equation_7(eta, p, q, Bp, Bq)
-    if not _is_safe(B, u, v, eta, p, q, inverse, peak):
-        return False
-    _take_step(B, u, v)
-    if B is not M:
-        _take_step(M, *_equation_7(eta, p, q, Mp, Mq))
-    return True
 
 
 @_jit
@@ -643,17 +656,13 @@ def _dot(a: _Array, b: _Array) -> float:
 
 
 @_jit
-def _is_safe(
-    B: _Array, u: _Array, v: _Array, eta: float, p: _Array, q: _Array, inverse: _Array, peak: _Array
-) -> bool:
+def _is_safe(B: _Array, u: _Array, v: _Array, inverse: _Array, new_inverse: _Array) -> bool:
     """Tell whether Theorem 1 would survive rounding if B took this step (departure 3).
 
     Two numbers have a limit, and a step that leaves one beyond it must lower it. The trace of B
     grows as M nears I. The condition, with which rounding errors grow, is here the sum of B_aa
-    times the peak that M^-1_aa has had. A safe step updates `inverse`, that diagonal, and its
-    `peak`. A q of zero gives NaN, and is refused.
+    times M^-1_aa. A q of zero gives NaN, and is refused.
     """
-    new_inverse = inverse + eta * (p * p - q * q)  # the diagonal of equation (6)
     trace = new_trace = condition = new_condition = 0.0
     for a in range(len(B)):
         new_B = B[a, a] - u[a] * u[a] + v[a] * v[a]
@@ -661,14 +670,9 @@ def _is_safe(
             return False
         trace += B[a, a]
         new_trace += new_B
-        condition += (B[a, a] + _NEGLIGIBLE) * peak[a]  # the addition keeps M from underflow
-        new_condition += (new_B + _NEGLIGIBLE) * max(new_inverse[a], peak[a])
-    if new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION):
-        for a in range(len(B)):
-            inverse[a] = new_inverse[a]
-            peak[a] = max(inverse[a], peak[a])
-        return True
-    return False
+        condition += (B[a, a] + _NEGLIGIBLE) * inverse[a]  # the addition keeps M from underflow
+        new_condition += (new_B + _NEGLIGIBLE) * new_inverse[a]
+    return new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION)
 
 
 def _one_pass(
@@ -681,12 +685,11 @@ def _one_pass(
     identity = np.eye(len(start))
     M = start.copy()
     B = M if is_tiny else _symmetric(np.linalg.solve(identity - M, M))
-    inverse = np.linalg.inv(M).diagonal()
-    carried = B, inverse.copy(), inverse.copy()
+    inverse = np.linalg.inv(M).diagonal().copy()
     rho = np.full(len(triplets), rho)
     updates = 0
     for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
-        updates += _algorithm_1(M, X, triplets[piece], rho[piece], alpha, carried)
+        updates += _algorithm_1(M, B, inverse, X, triplets[piece], rho[piece], alpha, is_tiny)
     M = _symmetric(M)
     if is_tiny or _is_between(M):
         return M, updates
@@ -805,25 +808,36 @@ _NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M 
 
 def _algorithm_3(
     X: Any,
+    y: _Array,
     M: _Array,
     U: _Array | None,
-    pick: Callable[[_Distances], _Array],
+    N: int,
     rho: float,
     alpha: float,
-    max_iter: int,
+    rng: _Rng,
+    n_jobs: int,
 ) -> _Cycles:
-    """Algorithm 3: pick triplets under the current M, apply them, and again.
+    """Algorithm 3: measure the disorder under M, select N triplets by it, apply them, and again.
 
-    The paper's way to `pick` is `_boundary_triplets`. With a basis U, M stands for Algorithm 2's
-    F, and rho for its rho-bar. Yields M and the number of updates after each cycle.
+    With a basis U, M stands for Algorithm 2's F, and rho for its rho-bar. Yields M and the number
+    of updates after each cycle, for as long as the caller asks (departure 5).
     """
-    for _ in range(max_iter):
-        triplets = pick(_Distances(X, M, U))
-        if U is None:
-            M, updates = _one_pass(M, X, triplets, rho, alpha, is_tiny=True)  # Algorithm 1
-        else:
-            M, updates = _algorithm_2(M, U, X, triplets, rho, alpha, is_tiny=True)
+    while True:
+        D = _Distances(X, M, U)
+        Theta, boundary = _disorder_and_boundary(D, y, n_jobs)
+        tau = Theta.sum()
+        shares = Theta / max(tau, 1)  # row i anchors Theta_i / tau * N triplets
+        triplets = _draw_triplets(shares, boundary, N, rng)
+        M, updates = _algorithm_1_or_2(X, M, U, triplets, rho, alpha)
         yield M, updates
+
+
+def _algorithm_1_or_2(
+    X: Any, M: _Array, U: _Array | None, triplets: _Array, rho: float, alpha: float
+) -> tuple[_Array, int]:
+    if U is None:
+        return _one_pass(M, X, triplets, rho, alpha, is_tiny=True)  # Algorithm 1
+    return _algorithm_2(M, U, X, triplets, rho, alpha, is_tiny=True)
 
 
 class _Distances:
@@ -859,9 +873,15 @@ def _for_each_row(function: Callable[..., Any], D: _Distances, y: _Array, n_jobs
     return np.concatenate(_map(for_piece, pieces, n_jobs))
 
 
-def _disorder(D: _Distances, y: _Array, n_jobs: int = 1) -> _Array:
-    """Return Theta_i for each row."""
-    return _for_each_row(_disorder_of_row, D, y, n_jobs)
+def _disorder_and_boundary(D: _Distances, y: _Array, n_jobs: int) -> tuple[_Array, _Array]:
+    """Return each row's Theta_i, and the rows among which its triplets are drawn."""
+
+    def both(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
+        Theta_i = _disorder_of_row(i, distances.copy(), noise, own)
+        return np.append(Theta_i, _boundary_choices(i, distances, noise, own))
+
+    table = _for_each_row(both, D, y, n_jobs)
+    return table[:, 0], table[:, 1:]
 
 
 def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> int:
@@ -874,12 +894,6 @@ def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> in
     Q[own] = np.inf
     Q.sort()
     return Q.searchsorted(P * (1 - _TIE) - noise).sum()  # a classmate wins a tie
-
-
-def _boundary_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int = 1) -> _Array:
-    """Select Theta_i / tau * N triplets for row i: a far classmate, and a near other row."""
-    Theta = _disorder(D, y, n_jobs)
-    return _draw_triplets(Theta, _for_each_row(_boundary_choices, D, y, n_jobs), N, rng)
 
 
 def _boundary_choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
@@ -913,7 +927,7 @@ def _draw_triplets(shares: _Array, choices: _Array, N: int, rng: _Rng) -> _Array
     is_usable = counts.all(axis=1)
     if not is_usable.any():
         return np.empty((0, 3), np.int64)
-    shares = shares * is_usable
+    shares = np.where(is_usable, shares, 0)
     edges = np.cumsum(shares if shares.any() else is_usable, dtype=float)  # with no disorder, alike
 
     # Equal strides through the shares give each anchor its due, to within one.
@@ -974,14 +988,25 @@ def _experiment(
     if U is None:
         low, high = _distance_percentiles(X @ _root(M), _MARGIN_PERCENTILES, rng)
         rho = high - low
-    dynamic = partial(_boundary_triplets, y=y, N=N, rng=rng, n_jobs=n_jobs)
-    first_triplets = dynamic(_Distances(X, M, U)) if strategy == "static" else None
-    picks: Any = {
-        "dynamic": dynamic,
-        "static": lambda D: first_triplets,
-        "random": lambda D: _random_triplets(y, N, rng),
-    }
-    return _algorithm_3(X, M, U, picks[strategy], rho, alpha or 2 / N, max_iter or _PAPER_CYCLES)
+    alpha = alpha or 2 / N
+    if strategy == "dynamic":
+        cycles = _algorithm_3(X, y, M, U, N, rho, alpha, rng, n_jobs)
+    elif strategy == "static":
+        Theta, boundary = _disorder_and_boundary(_Distances(X, M, U), y, n_jobs)
+        triplets = _draw_triplets(Theta, boundary, N, rng)
+        cycles = _plain_cycles(X, M, U, lambda: triplets, rho, alpha)
+    else:
+        cycles = _plain_cycles(X, M, U, lambda: _random_triplets(y, N, rng), rho, alpha)
+    return islice(cycles, max_iter or _PAPER_CYCLES)
+
+
+def _plain_cycles(
+    X: Any, M: _Array, U: _Array | None, triplets: Callable[[], _Array], rho: float, alpha: float
+) -> _Cycles:
+    """Do as Algorithm 3, with triplets that do not follow M."""
+    while True:
+        M, updates = _algorithm_1_or_2(X, M, U, triplets(), rho, alpha)
+        yield M, updates
 
 
 # ---- Random triplets and percentiles, the same in both modules
@@ -1076,6 +1101,24 @@ _SAMPLE_ROWS = 1152  # of an early cycle, and the anchors of any,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
 
 
+class _Start(NamedTuple):
+    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
+
+    scale: _Array
+    R: _Array | None = None  # the root of a caller's `init`; None stands for I
+    U: _Array | None = None
+    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
+    weighs_columns: bool = False
+    is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
+
+    def coordinates(self, Z: Any) -> _Array:
+        """Map rescaled rows to where this metric is the Euclidean one."""
+        for basis in self.U, self.R:
+            if basis is not None:
+                Z = _product(Z, basis)
+        return Z
+
+
 def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
     """The default fit: prepare a pool of rows, check that learning helps, and learn."""
     rng = options.rng
@@ -1099,13 +1142,13 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     cycles = islice(_cycles(Y, labels, due, options), options.max_iter or due)
 
     def result(F: _Array) -> Any:
-        if start.U is not None and start.R is None:
+        if start.U is not None and start.R is None:  # a new F must outweigh the part outside U
             F = F * _inside_gain(Z, Y, F)
         return _in_callers_units(start, weights, _raised(F, power), options.strength)
 
     def tau(F: _Array) -> int:
         sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
-        return _disorder(_Distances(Y[sample.rows], F), sample.classes).sum()
+        return _total_disorder(_Distances(Y[sample.rows], F), sample.classes, options)
 
     return result(_run(cycles, result, options, tau))
 
@@ -1195,14 +1238,14 @@ def _block_steps(blocks: list[_Block], alpha: float) -> Iterator[tuple[_Array, i
     """Step on all the triplets, again and again. Yield the root T so far, and the updates."""
     T = np.eye(blocks[0].E.shape[1])
     while True:
-        sums: Any = 0
+        sums = np.zeros((2, *T.shape))
         updates = 0
         for E, anchors, near in blocks:
             D = _squared_distances(E, anchors, near)
             weights, violated = _weigh_triplets(D, near != anchors)
             sums += E.T @ _sum_differences(E, anchors, near, weights)
             updates += violated
-        Sp, Sq = _floats(sums)
+        Sp, Sq = sums
         step = _block_step(Sp, Sq, alpha)
         T = T @ step
         yield T, updates
@@ -1465,13 +1508,13 @@ def _cut_label_sets(y: Any, rng: _Rng) -> list[_Array]:
     run_of_label = (np.cumsum(shuffled.sum(axis=0)) - 1).clip(0) // n
     keys = rng.random(label_count)  # equal sums of these mean equal combinations
     runs = np.unique(run_of_label)[:_MOST_SAMPLES]
-    return [_encode(shuffled @ (keys * (run_of_label == run))) for run in runs]
+    return [_encode(shuffled @ np.where(run_of_label == run, keys, 0)) for run in runs]
 
 
 def _levels(target: _Array) -> _Array:
     """Give each target a level between 0 and 1, by its rank. Equal ones share their mean rank."""
     values, value_of_row, counts = np.unique(target, return_inverse=True, return_counts=True)
-    _require(len(values) > 1, "y", "at least 2 different values", values)
+    _require(len(values) > 1, "y", "at least 2 different values", values.tolist())
     ranks = np.cumsum(counts) - counts / 2
     return ranks[value_of_row] / len(target)
 
@@ -1489,24 +1532,6 @@ _COLUMN_RATE = 0.08  # of the change in a column's log weight, for each further 
 _COLUMN_LIMIT = 0.3  # up to this in a round
 _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of their number
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
-
-
-class _Start(NamedTuple):
-    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
-
-    scale: _Array
-    R: _Array | None = None  # the root of a caller's `init`; None stands for I
-    U: _Array | None = None
-    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
-    weighs_columns: bool = False
-    is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
-
-    def coordinates(self, Z: Any) -> _Array:
-        """Map rescaled rows to where this metric is the Euclidean one."""
-        for basis in self.U, self.R:
-            if basis is not None:
-                Z = _product(Z, basis)
-        return Z
 
 
 def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
@@ -1553,8 +1578,10 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares: Any = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))
-            shares /= shares.sum(axis=2, keepdims=True)  # (kind, anchor, column)
+            shares = np.zeros((2, *own.shape), np.float32)  # (kind, anchor, column)
+            for nth in range(_NEIGHBOURS):
+                shares += (E[near[:, nth]] - own) ** 2
+            shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
         if len(gain):
@@ -1678,7 +1705,7 @@ def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) ->
         triplets = _random_triplets(classes, len(triplets), rng)
         similar = triplets[:, :2]
 
-    weights: Any = 1
+    weights = np.ones(X.shape[1], np.float32)
     R = np.eye(E.shape[1])
     if start.R is None:  # an `init` takes the place of the closed form
         weights, start, R = _closed_form(Z, similar, dissimilar, start, rng)
@@ -1705,7 +1732,7 @@ def _given_block(E: _Array, triplets: _Array) -> _Block:
 
 
 def _step_count(similar: _Array, d: int) -> int:
-    """Return how many steps some triplets can bear. Those that share a similar pair count as one."""
+    """Return how many steps triplets can bear. Those that share a similar pair count as one."""
     pair_count = len(np.unique(similar, axis=0))
     return int(np.clip(np.sqrt(pair_count / (_PAIRS_PER_COLUMN * d)), 1, _MOST_STEPS))
 
@@ -1802,7 +1829,7 @@ def _closed_form(
     similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
     Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) ** start.weighs_columns
+    weights = _pair_weights(P, Q) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
     Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
@@ -1827,6 +1854,8 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
     can measure only the largest variances of Sp, so the last of those is added to all.
     """
+    if not P.any():  # copies say nothing
+        return np.eye(P.shape[1])
     variances, axes = _scatter(P)
     last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
     variances += last_measured + _LEAST_VARIANCE * variances.mean()
@@ -1838,7 +1867,7 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
     shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
     positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
-    stress = positive_part * variances.mean() * P.any() / _EUCLIDEAN_SHARE
+    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
     return np.eye(len(axes)) + directions * stress @ directions.T
 
 
@@ -1892,7 +1921,7 @@ def _pools(chunks: Iterable[Any], rng: _Rng) -> Iterator[tuple[Any, _Array, _Arr
 
 
 def _even_shares(classes: _Array, keys: _Array, size: int) -> _Array:
-    """Deal `size` rows to the classes, a hand at a time. Rows with low keys, in [0, 1), go first."""
+    """Deal `size` rows to the classes, a hand at a time. Low keys, in [0, 1), go first."""
     order = np.argsort(classes + keys)  # by class, and then by key
     firsts = np.searchsorted(classes[order], classes[order])  # of each row's class
     hand = (np.arange(len(order)) - firsts) // _HAND
@@ -1936,15 +1965,13 @@ def _fit(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
     return _fit_by_algorithm_3(X, labels.y, start, options)
 
 
-def _fit_by_algorithm_3(X: Any, classes: _Array, start: _Start, options: _Options) -> Any:
+def _fit_by_algorithm_3(X: Any, y: _Array, start: _Start, options: _Options) -> Any:
     """Rescale the rows, run the paper's experiment, and bring its result back to X's units."""
     rng = options.rng
     if start.is_compressed and start.rank:
-        some = _at_most_1(_rescaled(X, _draw(classes, _ENOUGH_ROWS, rng), start.scale))
+        some = _at_most_1(_rescaled(X, _draw(y, _ENOUGH_ROWS, rng), start.scale))
         start = start._replace(U=_truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, rng))
-    order = np.argsort(classes, kind="stable")
-    y = classes[order]
-    Z = _at_most_1(_rescaled(X, order, start.scale))
+    Z = _at_most_1(_rescaled(X, np.arange(len(y)), start.scale))
     U = start.U
     R = np.eye((Z if U is None else U).shape[1]) if start.R is None else start.R
     cycles = _experiment(
@@ -1953,10 +1980,10 @@ def _fit_by_algorithm_3(X: Any, classes: _Array, start: _Start, options: _Option
 
     def result(M: _Array) -> Any:
         F = np.linalg.solve(R, np.linalg.solve(R, M).T)  # M is R F R'
-        return _in_callers_units(start, 1, F, options.strength)
+        return _in_callers_units(start, np.ones(X.shape[1]), F, options.strength)
 
     def tau(M: _Array) -> int:
-        return _disorder(_Distances(Z, M, U), y, options.n_jobs).sum()
+        return _total_disorder(_Distances(Z, M, U), y, options)
 
     return result(_run(cycles, result, options, tau))
 
@@ -1984,11 +2011,15 @@ def _run(
     return F
 
 
-def _in_callers_units(start: _Start, weights: Any, F: _Array, strength: float | None) -> Any:
+def _total_disorder(D: _Distances, y: _Array, options: _Options) -> int:
+    return _for_each_row(_disorder_of_row, D, y, options.n_jobs).sum()
+
+
+def _in_callers_units(start: _Start, weights: _Array, F: _Array, strength: float | None) -> Any:
     """Raise the columns' weights and F to a strength; return M, or a `CompressedMetric`."""
     if start.U is None:  # the weights can join F, which makes the power exact
         F = F * np.outer(_floats(weights), weights)
-        weights = 1
+        weights = np.ones(len(F))
     if strength is not None:
         F = _raised(F, strength)
         weights = _bounded_power(weights, strength)
@@ -2008,13 +2039,15 @@ def _power(F: _Array, exponent: Any) -> _Array:
     return vectors * values.clip(0) ** exponent @ vectors.T
 
 
-def _raised(F: _Array, strength: float) -> _Array:
-    """Do as `_power`, within bounds that keep the result definite at any strength."""
+def _raised(F: _Array, exponent: float) -> _Array:
+    """Do as `_power`, within bounds that keep the result definite at any exponent."""
+    if exponent == 1:
+        return F
     values, vectors = np.linalg.eigh(F)
-    return F if strength == 1 else vectors * _bounded_power(values, strength) @ vectors.T
+    return vectors * _bounded_power(values, exponent) @ vectors.T
 
 
-def _bounded_power(values: Any, exponent: float) -> _Array:
+def _bounded_power(values: _Array, exponent: float) -> _Array:
     logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
     return np.exp(np.clip(exponent * logs, -_MOST_LOG, _MOST_LOG))
 
@@ -2104,17 +2137,15 @@ def _stack(parts: Any) -> Any:
     return np.concatenate(parts)
 
 
-def _sorted_distances(X: Any, y: Any, M: Any) -> tuple[_Array, _Array, _Distances]:
-    """Check a literal function's input; return the order by class, and the classes and D in it."""
-    data = _check_rows(X)
-    classes = _check_classes(y, len(data))
-    order = np.argsort(classes, kind="stable")
-    E = _centred(data[order])
-    return order, classes[order], _Distances(E if M is None else transform(E, M))
+def _classes_and_distances(X: Any, y: Any, M: Any) -> tuple[_Array, _Distances]:
+    """Check a literal function's input, and return what part 2 takes."""
+    E = _centred(_check_rows(X))
+    classes = _check_classes(y, len(E))
+    return classes, _Distances(E if M is None else transform(E, M))
 
 
 def _nearest_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int) -> _Array:
-    """Do as `_boundary_triplets`, with all anchors alike and with their nearest classmates."""
+    """Select triplets with all anchors alike, and with their nearest rows of both kinds."""
 
     def choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
         to_classmates = np.full(len(y), np.inf)
@@ -2163,7 +2194,7 @@ def _typical_difference(deviations: _Array, axis: int) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
     n = deviations.shape[axis]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis)
+    smaller_values = np.maximum.accumulate(np.where(is_new_value, np.arange(n), 0), axis)
     chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
     spread = deviations.std(axis, where=~_are_codes(deviations))
     return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
@@ -2182,7 +2213,7 @@ def _are_codes(deviations: _Array) -> _Array:
     return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
-def _spread_of_rows(Z: _Array) -> float:
+def _spread_of_rows(Z: _Array) -> Any:
     """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
     spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
     return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
@@ -2195,8 +2226,8 @@ def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
-    unitless = norms * scale * (C.diagonal() > 0)
-    ordinary = np.mean(unitless * (scale < _CONSTANT_SCALE)) or 1.0
+    unitless = np.where(C.diagonal() > 0, norms * scale, 0)
+    ordinary = np.where(scale < _CONSTANT_SCALE, unitless, 0).mean() or 1.0
     is_unseen = unitless < _UNSEEN * ordinary
 
     C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
@@ -2246,12 +2277,13 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
     quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
-    quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
+    quota[rng.random(len(sizes)) >= due / quota] = 0  # a class that is due less takes its chance
 
     # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
     owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
     stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    low, high = [stretch, stretch + 1] * sizes[owner] // quota[owner]
+    low = stretch * sizes[owner] // quota[owner]
+    high = (stretch + 1) * sizes[owner] // quota[owner]
     nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
     firsts = np.cumsum(sizes) - sizes
     return rows[firsts[owner] + nth]
@@ -2398,6 +2430,7 @@ def _accurate_distances(both: Any, n: int, terms: list[tuple[int, Any]]) -> _Arr
 
 # ---- Factors and reports, the same in both modules
 
+_RAMP = 1e-9  # the share by which columns are made to differ: well above rounding, and yet unseen
 _ROUNDING_VALUE = 2e-15  # for each column; a smaller share of the largest eigenvalue counts as 0
 
 
@@ -2418,9 +2451,13 @@ def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
     kept = values > _ROUNDING_VALUE * len(C) * values[-1]
     L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
 
-    spread = L.T if X is None else _less_its_mean(X) @ L.T
-    _, axes = np.linalg.eigh(spread.T @ spread)
-    L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
+    # Among equal eigenvalues rounding would pick the axes, and differently on each machine.
+    spread = L * np.linspace(1, 1 + _RAMP, len(C))
+    if X is not None:
+        E = _less_its_mean(X) @ spread.T
+        spread = E.T @ E
+    axes, _, _ = np.linalg.svd(spread, full_matrices=False)  # L L' would square the units' range
+    L = axes.T @ L  # a rotation keeps L.T @ L
     return L * _leading_signs(L / norms)[:, None]
 
 
@@ -2448,21 +2485,20 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
-_MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
 _FEW_CLASSES = 10  # more than this, if some are fractions, look like measurements
 _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
-_WIDE = "for more, use ldmlt.fit_compressed"
 _FOR_SPARSE_CLASSES = ", or keep it sparse with ldmlt.fit_compressed"
 _FOR_SPARSE_JUDGEMENTS = (
     ". For text, join the matches up into classes and keep X sparse with ldmlt.fit_compressed, as "
     "the manual's recipe 'Finding duplicate records' does"
 )
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
-_SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
+_FOR_TARGETS = ": for several numbers a row, call ldmlt.fit_regression on each column"
+_FOR_TAGS = _FOR_TARGETS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
 
 
 def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
@@ -2476,47 +2512,80 @@ def _refuse_sparse(value: Any, name: str, other_remedy: str = "") -> None:
         raise TypeError(f"{name} is sparse: pass its toarray(){other_remedy}")
 
 
-def _check_array(value: Any, name: str, ndim: int) -> _Array:
+def _check_array(value: Any, name: str) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     _refuse_sparse(value, name)
-    try:
-        array = _as_numbers(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
-            f"column of vectors): {error}"
-        ) from None
-    if array.ndim != ndim:
-        raise ValueError(
-            f"{name}'s shape must be {ndim}-D (for an X of series or pictures, "
-            f"X.reshape(len(X), -1)); got {array.shape}"
-        )
+    array = _as_numbers(value, name)
+    if np.ma.isMaskedArray(value):
+        array = np.where(value.mask, np.nan, array)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
-        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
-        column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
-        raise ValueError(f"{name}{place} is {array[tuple(place)]}{column}, but must be {_FINITE}")
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
+        raise ValueError(f"{_cell(value, array, name, place)}, but must be {_FINITE}")
     return array
 
 
-def _as_numbers(value: Any) -> _Array:
-    """Convert what is surely a real number, and make NaN of what is missing."""
+def _as_numbers(value: Any, name: str) -> _Array:
+    """Convert what is surely a real number, and make NaN of None."""
     is_dataframe = hasattr(value, "select_dtypes")
     gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
     if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
         return value.to_numpy(float, na_value=np.nan)
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        types = set(map(type, array.flat))
-        array = array.real.astype(float)  # its error quotes a cell that is no number
-        if any(issubclass(cell_type, _NO_NUMBERS) for cell_type in types):
-            raise TypeError(f"got {types}")
-    return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+    if array.dtype.kind in "biuf":
+        return array
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be an array or a list; got a {type(value).__name__}")
+    if not any(issubclass(kind, _NO_NUMBERS) for kind in set(map(type, array.flat))):
+        with suppress(TypeError, ValueError):
+            return array.astype(float)
+
+    place = _place_of_no_number(array)
+    remedy = "correct or fill it, and encode text and dates as numbers"
+    if np.ndim(array[place]):
+        remedy = "np.stack joins a column of vectors"
+    raise TypeError(f"{_cell(value, array, name, place)}, but must be a real number: {remedy}")
+
+
+def _place_of_no_number(array: _Array) -> tuple[int, ...]:
+    """Find a bad cell. Text like "5.2" is the last resort: a stray word turns a column to text."""
+    texts = []
+    for place, cell in np.ndenumerate(array):
+        if isinstance(cell, _NO_NUMBERS):
+            texts.append(place)
+            cell = str(cell)
+        try:
+            float(cell)
+        except (TypeError, ValueError):
+            return place
+    return texts[0]
+
+
+def _cell(value: Any, array: _Array, name: str, place: Any) -> str:
+    """Say where a cell of the caller's `value` is, and what it holds."""
+    cell = array[tuple(place)]
+    shown = f"the text '{cell}'" if isinstance(cell, str) else str(cell)
+    column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
+    return f"{name}{list(map(int, place))} is {shown:.60}{column}"
+
+
+def _check_matrix(value: Any, name: str) -> _Array:
+    """Return a matrix of floats."""
+    array = _check_array(value, name)
+    _require(array.ndim == 2 and array.size, f"{name}'s shape", "2-D, and not empty", array.shape)
+    return _floats(array)
 
 
 def _check_rows(X: Any, name: str = "X") -> _Array:
     """Return a dense table of samples."""
-    data = _check_array(X, name, 2)
+    data = _check_array(X, name)
     _require(data.size, name, "a table that is not empty", data.shape)
+    remedy = "for one row use reshape(1, -1), and for one column reshape(-1, 1)"
+    if data.ndim > 2:
+        remedy = "for series or pictures use X.reshape(len(X), -1)"
+    _require(data.ndim == 2, f"{name}'s shape", f"2-D ({remedy})", data.shape)
     return data
 
 
@@ -2525,10 +2594,6 @@ def _check_table(X: Any, name: str = "X") -> _Array:
     data = _check_rows(X, name)
     _check_width(data.shape[1])
     return data
-
-
-def _check_width(d: int) -> None:
-    _require(d <= _MOST_COLUMNS, "a dense M", f"{_MOST_COLUMNS:,} columns at most ({_WIDE})", d)
 
 
 def _names(table: Any) -> list[str]:
@@ -2549,14 +2614,16 @@ def _check_names(**tables: Any) -> None:
                 )
 
 
-def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
+def _check_labels(y: Any, n: int, name: str, if_several: str = "") -> _Array:
     """Return n labels as Python objects, none of them missing."""
     labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
+    _require(labels.ndim, name, "a 1-D array or list", type(y))
     first = next(labels.flat, None)
     if hasattr(first, "__dlpack__"):  # each label is an array or a tensor
         labels = np.stack(y).astype(object)
-    is_one_a_row = labels.shape in ((n,), (n, 1)) and not isinstance(first, list | set)
-    _require(is_one_a_row, name, f"1-D with length {n}, one label a row ({_SEVERAL})", labels.shape)
+    _require(len(labels) == n, name, f"of length {n}", labels.shape)
+    if labels.size > n or isinstance(first, list | set):
+        raise ValueError(f"{name} must be 1-D, but {name}[0] holds several values{if_several}")
     labels = labels.ravel()
     if any(map(_is_missing, set(labels))):
         row = list(map(_is_missing, labels)).index(True)
@@ -2573,19 +2640,22 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes: Any = defaultdict(itertools.count().__next__)  # a new name gets the next number
+    codes: dict[Any, int] = defaultdict(
+        itertools.count().__next__
+    )  # a new name gets the next number
     return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from; warn of odd ones."""
-    labels = _check_labels(y, n)
+    labels = _check_labels(y, n, "y", _FOR_TAGS)
     classes = _encode(labels)
     _require(classes.any(), "y", "at least 2 classes, not one class", labels[0])
     names = list(dict.fromkeys(labels))[:_ENOUGH_ROWS]  # more would only cost time
     spellings = list(map(_spelling, names))
     is_fractional = len(names) > _FEW_CLASSES and any(map(_FRACTION.fullmatch, spellings))
-    lone_rows = np.sum(np.bincount(classes) == 1)
+    sizes = np.bincount(classes)
+    lone_rows = np.sum(sizes == 1)
     if lone_rows == n or (is_fractional and lone_rows > max(n / 2, 2 * _FEW_CLASSES)):
         raise ValueError(f"most rows of y are each their own class: {names[:3]}; {_REGRESSION}")
 
@@ -2598,6 +2668,9 @@ def _check_classes(y: Any, n: int) -> _Array:
                 "class of its own; spell a class alike in text and type, or drop the rows"
             )
             break
+    commonest = labels[sizes[classes].argmax()]
+    if _spelling(commonest) == "-1" and sizes.max() > n / 2 and len(sizes) > 2:
+        _warn("y holds mostly -1, which is a class here; if it means no label, drop those rows")
     if is_fractional:
         _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
     return classes
@@ -2621,10 +2694,15 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
-    rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
-    is_valid = rows.shape[1] == count and rows.dtype != bool and np.isin(rows, np.arange(n)).all()
-    seen = f"{rows.shape} {rows.dtype}, from {rows.min(initial=n)} to {rows.max(initial=0)}"
-    _require(is_valid, name, f"(m, {count}) whole row indices of X, from 0 to {n - 1}", seen)
+    rows = _check_array(value, name)
+    if rows.shape == (0,):
+        rows = rows.reshape(0, count)
+    is_table = rows.shape[1:] == (count,) and rows.dtype != bool
+    _require(is_table, name, f"(m, {count}) row indices of X", (rows.shape, rows.dtype.name))
+    is_index = np.isin(_floats(rows), np.arange(n))
+    if not is_index.all():
+        cell = _cell(value, rows, name, np.argwhere(~is_index)[0])
+        raise ValueError(f"{cell}, but row indices of X are whole numbers from 0 to {n - 1}")
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -2633,34 +2711,50 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 
     Judging C, not M, keeps every test free of the columns' units.
     """
-    matrix = _floats(_check_rows(M, name))
+    matrix = _check_matrix(M, name)
     d = d or len(matrix)
     _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
-    norms = np.sqrt(np.abs(matrix.diagonal()))
-    norms[norms == 0] = 1.0
-    C = matrix / norms / norms[:, None]
-    if np.abs(C - C.T).max() <= _SLACK and np.linalg.eigvalsh(C)[0] > -_SLACK * np.sqrt(d):
-        return (C + C.T) / 2, norms
+    C, norms = _unit_diagonal(matrix)
+    if _flaw(C):  # a pseudo-inverse leaves rows of rounding noise, which the scaling has blown up
+        sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
+        is_real = sizes > _ROUNDING_ROW * sizes.max()
+        C, norms = _unit_diagonal(np.where(np.outer(is_real, is_real), matrix, 0))
+        if _flaw(C):
+            raise ValueError(f"{name} must be symmetric and positive semidefinite, but {_flaw(C)}")
+    return (C + C.T) / 2, norms
 
-    # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
-    sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
-    is_real = sizes > _ROUNDING_ROW * sizes.max()
-    _require(sizes[~is_real].any(), name, "symmetric and positive semidefinite", matrix)
-    return _check_metric(matrix * np.outer(is_real, is_real), name, d)
+
+def _unit_diagonal(M: _Array) -> tuple[_Array, _Array]:
+    norms = np.sqrt(np.abs(M.diagonal()))
+    norms[norms == 0] = 1.0
+    return M / norms / norms[:, None], norms
+
+
+def _flaw(C: _Array) -> str | None:
+    """Say why a matrix of unit diagonal is no metric, if it is none."""
+    is_uneven = np.abs(C - C.T) > _SLACK
+    if is_uneven.any():
+        return f"its entry {np.argwhere(is_uneven)[0].tolist()} differs from its mirror image"
+    least = np.linalg.eigvalsh(C)[0]
+    if least <= -_SLACK * np.sqrt(len(C)):
+        return f"scaled to a unit diagonal it has the eigenvalue {least:.3g}"
+    return None
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
-    U = _floats(_check_rows(basis, name))
+    U = _check_matrix(basis, name)
     _require(len(U) == d, name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
-    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
+    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", float(error))
     return U
 
 
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    _require(is_number and low < value < high, name, f"a number in ({low}, {high})", value)
+    _require(is_number and -np.inf < value < np.inf, name, "a finite number", value)
+    allowed = f"above {low}" if high == np.inf else f"in ({low}, {high})"
+    _require(low < value < high, name, allowed, value)
     return float(value)
 
 
@@ -2672,7 +2766,8 @@ def _check_optional(value: Any, name: str) -> Any:
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
     is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    _require(is_integer and 1 <= value <= most, name, f"an integer from 1 to {most}", value)
+    _require(is_integer and value >= 1, name, "an integer of at least 1", value)
+    _require(value <= most, name, f"from 1 to {most}", value)
     return int(value)
 
 
@@ -2755,8 +2850,10 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
         return _Labels(classes, _cut_classes, _check_groups(groups, n, np.arange(n), classes))
 
     sets = sparse.csr_array(_check_wide_rows(y, "y").astype(float))
-    is_binary = shape[0] == n and np.isin(sets.data, (0, 1)).all()
-    _require(is_binary, f"y of shape {shape}", f"{n} rows of 0 and 1 ({_SEVERAL})", sets.data[:3])
+    _require(shape[0] == n, "y", f"of {n} rows", shape)
+    odd = np.setdiff1d(sets.data, (0, 1))
+    if len(odd):
+        raise ValueError(f"a matrix y must hold only 0 and 1, but has {odd[0]:g}{_FOR_TARGETS}")
     if not any(1 < count < n for count in sets.sum(axis=0)):
         raise ValueError("y needs a label that two or more rows have, but not all")
     return _Labels(sets, _cut_label_sets, _check_groups(groups, n, *sets.nonzero()))
@@ -2764,7 +2861,7 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
 
 def _check_target(y: Any, groups: Any, n: int) -> _Labels:
     """Read y as one number for each row."""
-    levels = _levels(_check_array(_check_labels(y, n), "y", 1))
+    levels = _levels(_check_array(_check_labels(y, n, "y", _FOR_TARGETS), "y"))
     thirds = np.digitize(levels, [1 / 3, 2 / 3])
     return _Labels(levels, _cut_target, _check_groups(groups, n, np.arange(n), thirds))
 
@@ -2773,7 +2870,12 @@ def _check_between(M: Any, name: str, d: int) -> _Array:
     """Return a symmetric copy of a metric that lies strictly between 0 and I."""
     _check_metric(M, name, d)
     matrix = _symmetric(_floats(M))
-    _require(_is_between(matrix), name, "strictly between 0 and I, as 0.5 * I is", matrix)
+    if not _is_between(matrix):
+        low, high = np.linalg.eigvalsh(matrix)[[0, -1]]
+        raise ValueError(
+            f"{name} must be strictly between 0 and I, as 0.5 * I is, but its eigenvalues run "
+            f"from {low:.3g} to {high:.3g}"
+        )
     return matrix
 
 
@@ -2785,9 +2887,11 @@ def _check_wide_rows(X: Any, name: str = "X") -> Any:
     if not sparse.issparse(X):
         return _check_rows(X, name)
     is_table = X.ndim == 2 and all(X.shape) and X.dtype.kind in "biuf"
-    _require(is_table, name, "2-D real numbers, and not empty", X)
+    _require(is_table, name, "2-D real numbers, and not empty", (X.shape, X.dtype.name))
     data = sparse.coo_array(X.astype(float))
-    for entry in np.flatnonzero(~(np.abs(data.data) < _MOST_VALUE))[:1]:
+    is_finite = np.abs(data.data) < _MOST_VALUE
+    if not is_finite.all():
+        entry = is_finite.argmin()
         place = f"{name}[{data.row[entry]}, {data.col[entry]}]"
         raise ValueError(f"{place} is {data.data[entry]}, but must be {_FINITE}")
     return data.tocsr()
@@ -2796,9 +2900,9 @@ def _check_wide_rows(X: Any, name: str = "X") -> Any:
 def _check_compressed(metric: CompressedMetric, d: int) -> CompressedMetric:
     U = _check_basis(metric.U, "the metric's U", d)
     _check_metric(metric.F, "the metric's F", U.shape[1])
-    scale = _check_array(metric.scale, "the metric's scale", 1).astype(float)
-    is_valid = len(scale) == d and scale.min() > 0
-    _require(is_valid, "the metric's scale", f"{d} positive numbers", scale)
+    scale = _floats(_check_array(metric.scale, "the metric's scale"))
+    _require(scale.shape == (d,), "the metric's scale", f"{d} positive numbers", scale.shape)
+    _require(scale.min() > 0, "the metric's scale", "positive", float(scale.min()))
     return CompressedMetric(U, _floats(metric.F), scale)
 
 
@@ -2812,7 +2916,7 @@ def _check_chunks(chunks: Any, check: Any, is_labelled: bool) -> Iterator[tuple[
         if np.shape(table)[:1] == (0,) and not len(labels):
             continue
         X = check(table, f"chunk {number}: X")
-        y = _check_labels(labels, X.shape[0] if is_labelled else 0, f"chunk {number}: y")
+        y = _check_labels(labels, X.shape[0] if is_labelled else 0, f"chunk {number}: y", _FOR_TAGS)
         _check_names(**{"an earlier chunk": first, f"chunk {number}": table})
         if first is not None and X.shape[1] != np.shape(first)[1]:
             raise ValueError(f"chunk {number} has {X.shape[1]} columns, unlike an earlier chunk")

@@ -121,6 +121,17 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return njit()
 
 
+_MOST_COLUMNS = 12_000  # of a dense M; a fit on more would not fit a 16 GiB machine
+
+
+def _check_width(d: int) -> None:
+    if d > _MOST_COLUMNS:
+        raise ValueError(
+            f"a dense M may have {_MOST_COLUMNS:,} columns at most; got {d:,}. For more, learn "
+            "with ldmlt.fit_compressed, and give its result to ldmlt.distances or transform"
+        )
+
+
 # ======== 1. The public functions ==========================================================
 
 # ---- The friendly ones, whose defaults need no tuning
@@ -211,9 +222,9 @@ def fit(
     labels = _Labels(classes, _check_groups(groups, n, np.arange(n), classes))
     if is_paper and tol is None:
         tol = _PAPER_TOL
-    method = solver, loss, regularizer, block_size
+    method = _check_method(solver, loss, regularizer, block_size)
     options = _check_options(
-        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, is_paper, options)
     fit_by_strategy = _fit_random if is_paper else _fit_nearest
@@ -277,9 +288,9 @@ def fit_pairs(
     b = None if targets is None else _check_targets(targets, sign)
     if regularizer is None:
         regularizer = "frobenius" if solver == "online" else "logdet"
-    method = solver, loss, regularizer, block_size
+    method = _check_method(solver, loss, regularizer, block_size)
     options = _check_options(
-        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, False, options)
     kept = _kept_pairs(given, sign, b, options.rng)
@@ -321,7 +332,7 @@ def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
     The result is ``(I + tau/2 A)^-1 (I - tau/2 A) U`` with ``A = G U' - U G'``. U and G
     are (d, p). The cost is O(d p^2).
     """
-    gradient = _floats(_check_rows(G, "G"))
+    gradient = _check_matrix(G, "G")
     point = _check_basis(U, "U", len(gradient))
     _require(gradient.shape == point.shape, "G", f"of U's shape, {point.shape}", gradient.shape)
     return _cayley(point, gradient, _check_number(tau, "tau"))
@@ -386,20 +397,20 @@ def solve(
     w : (p,) ndarray
         At least 0, the largest first.
     """
-    differences = _floats(_check_rows(Z, "Z"))
+    differences = _check_matrix(Z, "Z")
     m, d = differences.shape
     sign = _check_signs(similar, "similar", m)
     pairs = _Pairs(differences, sign, _check_targets(targets, sign))
     if tol is None:
         tol = _ONLINE_TOL if solver == "online" else _BATCH_TOL
-    method = solver, loss, regularizer, block_size
+    method = _check_method(solver, loss, regularizer, block_size)
     options = _check_options(
-        *method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
+        method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     p = min(options.rank or d, d)
     _check_width(p)
 
-    problem = _Problem(pairs, _check_number(gamma, "gamma"), options)
+    problem = _Problem(pairs, _check_number(gamma, "gamma"), method)
     U, w = _first_guess(problem, p, options.rng)
     return _largest_first(*_run(_rounds(problem, U, w, options), _largest_first, options))
 
@@ -754,6 +765,23 @@ _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs
 _PICKING_DIRECTIONS = 30  # beyond a low rank, while pairs are picked; neighbours in few mislead
 
 
+class _Start(NamedTuple):
+    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
+
+    scale: _Array
+    R: _Array | None = None  # the root of M0; None stands for I
+    U: _Array | None = None
+    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
+    weighs_columns: bool = False
+
+    def coordinates(self, Z: Any) -> _Array:
+        """Map rescaled rows to where this metric is the Euclidean one."""
+        for basis in self.U, self.R:
+            if basis is not None:
+                Z = _product(Z, basis)
+        return Z
+
+
 class _Labels(NamedTuple):
     classes: _Array
     groups: _Array  # with none given, each row is its own
@@ -795,16 +823,16 @@ def _nearest_rounds(
     with its root as U and a w of 1.
     """
     d = E.shape[1]
-    plain = options._replace(regularizer=_REGULARIZERS["frobenius"])  # the trace would empty M0
-    count = _cycle_count(labels.classes, d) - _LEAST_CYCLES  # the picks below do for those
+    method = options.method._replace(regularizer=_REGULARIZERS["frobenius"])  # keeps w near 1
+    count = _cycle_count(labels.classes, d) - _LEAST_CYCLES  # `_picking_rounds` stands in for those
     M0 = mean = np.eye(d)
     for cycle in range(1, count + 1):
         R = np.linalg.cholesky(M0)
         pairs = _nearest_pairs(E, R, labels, _growth(cycle), options)
-        problem = _per_pair(
-            pairs._replace(Z=_product(pairs.Z, R)), _CYCLE_SHARE * total_gamma, plain
-        )
-        U, w, objective, _ = next(_rounds(problem, *_first_guess(problem, d, options.rng), plain))
+        pairs = pairs._replace(Z=_product(pairs.Z, R))  # where M0 is the identity
+        problem = _per_pair(pairs, _CYCLE_SHARE * total_gamma, method)
+        U, w = _first_guess(problem, d, options.rng)
+        U, w, objective, _ = next(_rounds(problem, U, w, options))
         M0 = _definite_square(R @ U * np.sqrt(w))
         mean = _running_mean(mean, M0, cycle)
         yield np.linalg.cholesky(mean), np.ones(d), objective, False
@@ -824,14 +852,14 @@ def _picking_rounds(
     A low rank is imposed only on the last pick: neighbours in a poor subspace would mislead.
     """
     pairs = _nearest_pairs(E, np.eye(E.shape[1]), labels, growth, options)
-    problem = _per_pair(pairs, total_gamma, options)
+    problem = _per_pair(pairs, total_gamma, options.method)
     U, w = _first_guess(problem, min(p + _PICKING_DIRECTIONS, E.shape[1]), options.rng)
     for _ in range(1, _PICKS):
         U, w, objective, _ = next(_rounds(problem, U, w, options))
         yield U, w, objective, False
         more = _nearest_pairs(E, U * np.sqrt(w), labels, growth, options)
         pairs = _Pairs(*map(np.concatenate, zip(pairs, more, strict=True)))
-        problem = _per_pair(pairs, total_gamma, options)
+        problem = _per_pair(pairs, total_gamma, options.method)
     yield from _rounds(problem, *_cut(U, w, E, p), options)
 
 
@@ -933,7 +961,7 @@ class _Problem(NamedTuple):
 
     pairs: _Pairs  # Z may be float32, which halves the time and the memory
     gamma: float
-    options: _Options
+    method: _Method
     smoothing: float = _NEGLIGIBLE
 
     def squares(self, U: _Array) -> _Array:
@@ -943,16 +971,21 @@ class _Problem(NamedTuple):
     def regularize(self, w: _Array) -> tuple[float, _Array]:
         """Return R and its gradient. Where either is infinite R is, so line searches back off."""
         with np.errstate(all="ignore"):
-            value, gradient = self.options.regularizer(w.copy())
+            answer = self.method.regularizer(w.copy())
+        is_pair = isinstance(answer, tuple | list) and len(answer) == 2
+        _require(is_pair, "regularizer's result", "a pair (value, gradient)", type(answer))
+        value, gradient = answer
+        shape = np.shape(gradient)
+        _require(shape == w.shape, "regularizer's gradient", f"of w's shape, {w.shape}", shape)
         is_finite = np.isfinite(gradient).all() and np.isfinite(value)
-        is_usable = np.shape(gradient) == w.shape and (is_finite or np.any(w != 1))
-        _require(is_usable, "regularizer", "(value, gradient), finite at w = 1", (value, gradient))
+        if not is_finite and np.all(w == 1):
+            raise ValueError("regularizer's value and gradient must be finite at w = 1, the start")
         return value if is_finite else np.inf, np.array(gradient, float)
 
     def objective(self, distances: _Array, w: _Array) -> float:
         r = self.pairs.violations(distances)
         losses = r * r  # equation (3)
-        if self.options.is_hinge:
+        if self.method.is_hinge:
             inner = np.minimum(r, self.smoothing)
             losses = r - inner + inner * inner / (2 * self.smoothing)  # equation (7)
         return float(self.regularize(w)[0] + self.gamma * losses.sum())
@@ -964,9 +997,9 @@ class _Problem(NamedTuple):
         r = violations[violators]
         slope = 2 * r
         curvature = np.full(len(r), 2.0)
-        if self.options.is_hinge:
+        if self.method.is_hinge:
             slope = np.minimum(r / self.smoothing, 1)
-            curvature = (r < self.smoothing) / self.smoothing
+            curvature = np.where(r < self.smoothing, 1 / self.smoothing, 0)
         return violators, self.gamma * self.pairs.sign[violators] * slope, self.gamma * curvature
 
 
@@ -1002,7 +1035,7 @@ def _batch(problem: _Problem, U: _Array, w: _Array, tol: float) -> _Rounds:
     true one, so the difference between the two bounds what further narrowing can gain.
     """
     smoothed = problem
-    if problem.options.is_hinge:
+    if problem.method.is_hinge:
         size = float(np.mean(problem.pairs.b + _product(problem.squares(U), w)))
         smoothed = problem._replace(smoothing=_FIRST_SMOOTHING * size + _NEGLIGIBLE)
     allowed_share = np.clip(_SMOOTHING_TOLS * tol, *_SMOOTHING_RANGE)
@@ -1090,7 +1123,7 @@ def _newton_step(problem: _Problem, squares: _Array, state: _State) -> tuple[_Ar
     R_curvature = np.abs(nudged_gradient - R_gradient) / nudge
     is_free = (w > 0) | (gradient < 0)
     reach = w + (w.mean() or 1.0)  # if all w are 0, they must still be able to leave it
-    damping = _DAMPING * np.abs(gradient) * is_free / (reach + _NEGLIGIBLE)
+    damping = np.where(is_free, _DAMPING * np.abs(gradient) / (reach + _NEGLIGIBLE), 0)
     rounding = _rounding(squares) * hessian.diagonal()
     hessian += np.diag(R_curvature + damping + rounding + _NEGLIGIBLE)
 
@@ -1204,24 +1237,6 @@ _MOST_DIRECTIONS = 384  # that a dense fit learns in; more cost the cube of thei
 _PARTING = 3.0  # times its mean that a class is moved, so that a faint difference leads
 
 
-class _Start(NamedTuple):
-    """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
-
-    scale: _Array
-    R: _Array | None = None  # the root of a caller's `init`; None stands for I
-    U: _Array | None = None
-    rank: int | None = None  # of the U that the fit is to find; None if it is to find none
-    weighs_columns: bool = False
-    is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
-
-    def coordinates(self, Z: Any) -> _Array:
-        """Map rescaled rows to where this metric is the Euclidean one."""
-        for basis in self.U, self.R:
-            if basis is not None:
-                Z = _product(Z, basis)
-        return Z
-
-
 def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
     """Draw the rows that a fit learns from.
 
@@ -1266,8 +1281,10 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
-            shares: Any = sum((E[nth] - own) ** 2 for nth in near.swapaxes(0, 1))
-            shares /= shares.sum(axis=2, keepdims=True)  # (kind, anchor, column)
+            shares = np.zeros((2, *own.shape), np.float32)  # (kind, anchor, column)
+            for nth in range(_NEIGHBOURS):
+                shares += (E[near[:, nth]] - own) ** 2
+            shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
         gain = np.concatenate(gains)  # (anchors, columns)
         if len(gain):
@@ -1373,7 +1390,7 @@ def _fit_given(
         tamed *= weights
     E = M0.coordinates(tamed if b is None else _rescaled(X, pool, M0.scale))  # targets have units
     posed, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
-    problem = _per_pair(posed, gamma * d, options)
+    problem = _per_pair(posed, gamma * d, options.method)
     p = _lowered_rank(posed.Z, options)
     result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
     U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
@@ -1400,7 +1417,8 @@ def _posed(
     lengths = _squared_norms(Z)
     if b is None:  # each pair is its own unit, or far pairs would rule the squared loss
         b = np.where(sign > 0, *_GIVEN_TARGETS)
-        Z /= np.sqrt(lengths * b.mean() + (lengths == 0))[:, None]
+        lengths[lengths == 0] = 1
+        Z /= np.sqrt(lengths * b.mean())[:, None]
         return _Pairs(Z, sign, b / b.mean()), 1
     length = lengths.mean() or 1.0
     target = b.mean() or length
@@ -1501,7 +1519,7 @@ def _closed_form(
     similar = _enough_of(similar, rng)
     P = _differences(Z, similar)
     Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) ** start.weighs_columns
+    weights = _pair_weights(P, Q) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
     Z = _less_its_mean(_enough_of(Z, rng))
     start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
     P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
@@ -1526,6 +1544,8 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
     can measure only the largest variances of Sp, so the last of those is added to all.
     """
+    if not P.any():  # copies say nothing
+        return np.eye(P.shape[1])
     variances, axes = _scatter(P)
     last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
     variances += last_measured + _LEAST_VARIANCE * variances.mean()
@@ -1537,7 +1557,7 @@ def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array
     stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
     shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
     positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
-    stress = positive_part * variances.mean() * P.any() / _EUCLIDEAN_SHARE
+    stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
     return np.eye(len(axes)) + directions * stress @ directions.T
 
 
@@ -1567,7 +1587,7 @@ def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) ->
     Z, sign, b = _random_pairs(E, labels.classes[rows], rng)
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
     gamma = options.gamma or _PAPER_GAMMA
-    problem = _per_pair(_Pairs(Z / np.sqrt(unit), sign, b / unit), gamma * d, options)
+    problem = _per_pair(_Pairs(Z / np.sqrt(unit), sign, b / unit), gamma * d, options.method)
 
     p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
     rounds = _rounds(problem, _random_start(d, p, rng), np.ones(p), options)
@@ -1575,18 +1595,18 @@ def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) ->
     return result(*_run(rounds, result, options))
 
 
-def _per_pair(pairs: _Pairs, total_gamma: float, options: _Options) -> _Problem:
+def _per_pair(pairs: _Pairs, total_gamma: float, method: _Method) -> _Problem:
     """Pose a problem whose pairs share `total_gamma`, so that their number does not matter."""
-    return _Problem(pairs, total_gamma / len(pairs.Z), options)
+    return _Problem(pairs, total_gamma / len(pairs.Z), method)
 
 
 def _rounds(problem: _Problem, U: _Array, w: _Array, options: _Options) -> _Rounds:
     """Start the caller's solver. Online, w starts anew."""
     tol = _NEAREST_TOL if options.tol is None else options.tol
-    if not options.is_online:
+    if not problem.method.is_online:
         return _batch(problem, U, w, tol)
     pairs = problem.pairs._replace(Z=_floats(problem.pairs.Z))
-    k = options.block_size or len(U)
+    k = problem.method.block_size or len(U)
     return _alternate(pairs, U, problem.gamma, k, tol, options.rng)
 
 
@@ -1701,7 +1721,7 @@ def _typical_difference(deviations: _Array, axis: int) -> _Array:
     """Return the root of each column's variance over the chance that two rows differ in it."""
     n = deviations.shape[axis]
     is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(is_new_value * np.arange(n), axis)
+    smaller_values = np.maximum.accumulate(np.where(is_new_value, np.arange(n), 0), axis)
     chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
     spread = deviations.std(axis, where=~_are_codes(deviations))
     return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
@@ -1720,7 +1740,7 @@ def _are_codes(deviations: _Array) -> _Array:
     return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
 
 
-def _spread_of_rows(Z: _Array) -> float:
+def _spread_of_rows(Z: _Array) -> Any:
     """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
     spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
     return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
@@ -1733,8 +1753,8 @@ def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
-    unitless = norms * scale * (C.diagonal() > 0)
-    ordinary = np.mean(unitless * (scale < _CONSTANT_SCALE)) or 1.0
+    unitless = np.where(C.diagonal() > 0, norms * scale, 0)
+    ordinary = np.where(scale < _CONSTANT_SCALE, unitless, 0).mean() or 1.0
     is_unseen = unitless < _UNSEEN * ordinary
 
     C = np.where(is_unseen | is_unseen[:, None], np.diag(C.diagonal()), C)
@@ -1784,12 +1804,13 @@ def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
     quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
-    quota *= rng.random(len(sizes)) * quota < due  # a class that is due less takes its chance
+    quota[rng.random(len(sizes)) >= due / quota] = 0  # a class that is due less takes its chance
 
     # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
     owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
     stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    low, high = [stretch, stretch + 1] * sizes[owner] // quota[owner]
+    low = stretch * sizes[owner] // quota[owner]
+    high = (stretch + 1) * sizes[owner] // quota[owner]
     nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
     firsts = np.cumsum(sizes) - sizes
     return rows[firsts[owner] + nth]
@@ -1902,6 +1923,7 @@ def _keep_least(
 
 # ---- Factors and reports, the same in both modules
 
+_RAMP = 1e-9  # the share by which columns are made to differ: well above rounding, and yet unseen
 _ROUNDING_VALUE = 2e-15  # for each column; a smaller share of the largest eigenvalue counts as 0
 
 
@@ -1922,9 +1944,13 @@ def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
     kept = values > _ROUNDING_VALUE * len(C) * values[-1]
     L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
 
-    spread = L.T if X is None else _less_its_mean(X) @ L.T
-    _, axes = np.linalg.eigh(spread.T @ spread)
-    L = axes[:, ::-1].T @ L  # a rotation keeps L.T @ L
+    # Among equal eigenvalues rounding would pick the axes, and differently on each machine.
+    spread = L * np.linspace(1, 1 + _RAMP, len(C))
+    if X is not None:
+        E = _less_its_mean(X) @ spread.T
+        spread = E.T @ E
+    axes, _, _ = np.linalg.svd(spread, full_matrices=False)  # L L' would square the units' range
+    L = axes.T @ L  # a rotation keeps L.T @ L
     return L * _leading_signs(L / norms)[:, None]
 
 
@@ -1952,21 +1978,20 @@ def _warn(message: str, category: type[Warning] = UserWarning) -> None:
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
-_MOST_COLUMNS = 12_000  # a dense fit on more would not fit a 16 GiB machine
 _FEW_CLASSES = 10  # more than this, if some are fractions, look like measurements
 _FRACTION = re.compile(r"-?\d*\.\d+(e-\d+)?")
 _SLACK = 1e-6  # the error allowed in a caller's matrix, which may have passed through float32
 _ROUNDING_ROW = 1e-11  # a row of M this much smaller than the largest may be only rounding
 _NO_NUMBERS = (str, bytes, np.complexfloating, complex, np.void, np.datetime64, np.timedelta64)
 _FINITE = f"finite, and below {_MOST_VALUE:g}"
-_WIDE = "for more, use ldmlt.fit_compressed"
 _FOR_SPARSE_CLASSES = ", or keep it sparse with ldmlt.fit_compressed"
 _FOR_SPARSE_JUDGEMENTS = (
     ". For text, join the matches up into classes and keep X sparse with ldmlt.fit_compressed, as "
     "the manual's recipe 'Finding duplicate records' does"
 )
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
-_SEVERAL = "for tags, give ldmlt.fit a matrix of 0 and 1; for numbers, fit_regression one column"
+_FOR_TARGETS = ": for several numbers a row, call ldmlt.fit_regression on each column"
+_FOR_TAGS = _FOR_TARGETS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
 
 
 def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
@@ -1980,47 +2005,80 @@ def _refuse_sparse(value: Any, name: str, other_remedy: str = "") -> None:
         raise TypeError(f"{name} is sparse: pass its toarray(){other_remedy}")
 
 
-def _check_array(value: Any, name: str, ndim: int) -> _Array:
+def _check_array(value: Any, name: str) -> _Array:
     """Return finite real numbers as an array, in their own dtype and uncopied if possible."""
     _refuse_sparse(value, name)
-    try:
-        array = _as_numbers(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"{name} must be {ndim}-D, and hold real numbers, with no text (np.stack joins a "
-            f"column of vectors): {error}"
-        ) from None
-    if array.ndim != ndim:
-        raise ValueError(
-            f"{name}'s shape must be {ndim}-D (for an X of series or pictures, "
-            f"X.reshape(len(X), -1)); got {array.shape}"
-        )
+    array = _as_numbers(value, name)
+    if np.ma.isMaskedArray(value):
+        array = np.where(value.mask, np.nan, array)
     if not -_MOST_VALUE < float(array.min(initial=0)) <= float(array.max(initial=0)) < _MOST_VALUE:
-        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0].tolist()
-        column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
-        raise ValueError(f"{name}{place} is {array[tuple(place)]}{column}, but must be {_FINITE}")
+        place = np.argwhere(~(np.abs(array, dtype=float) < _MOST_VALUE))[0]
+        raise ValueError(f"{_cell(value, array, name, place)}, but must be {_FINITE}")
     return array
 
 
-def _as_numbers(value: Any) -> _Array:
-    """Convert what is surely a real number, and make NaN of what is missing."""
+def _as_numbers(value: Any, name: str) -> _Array:
+    """Convert what is surely a real number, and make NaN of None."""
     is_dataframe = hasattr(value, "select_dtypes")
     gives_objects = is_dataframe and np.asarray(value.head(1)).dtype == object
     if gives_objects and all(dtype.kind in "biuf" for dtype in value.dtypes):
         return value.to_numpy(float, na_value=np.nan)
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        types = set(map(type, array.flat))
-        array = array.real.astype(float)  # its error quotes a cell that is no number
-        if any(issubclass(cell_type, _NO_NUMBERS) for cell_type in types):
-            raise TypeError(f"got {types}")
-    return np.where(value.mask, np.nan, array) if np.ma.isMaskedArray(value) else array
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+    if array.dtype.kind in "biuf":
+        return array
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be an array or a list; got a {type(value).__name__}")
+    if not any(issubclass(kind, _NO_NUMBERS) for kind in set(map(type, array.flat))):
+        with suppress(TypeError, ValueError):
+            return array.astype(float)
+
+    place = _place_of_no_number(array)
+    remedy = "correct or fill it, and encode text and dates as numbers"
+    if np.ndim(array[place]):
+        remedy = "np.stack joins a column of vectors"
+    raise TypeError(f"{_cell(value, array, name, place)}, but must be a real number: {remedy}")
+
+
+def _place_of_no_number(array: _Array) -> tuple[int, ...]:
+    """Find a bad cell. Text like "5.2" is the last resort: a stray word turns a column to text."""
+    texts = []
+    for place, cell in np.ndenumerate(array):
+        if isinstance(cell, _NO_NUMBERS):
+            texts.append(place)
+            cell = str(cell)
+        try:
+            float(cell)
+        except (TypeError, ValueError):
+            return place
+    return texts[0]
+
+
+def _cell(value: Any, array: _Array, name: str, place: Any) -> str:
+    """Say where a cell of the caller's `value` is, and what it holds."""
+    cell = array[tuple(place)]
+    shown = f"the text '{cell}'" if isinstance(cell, str) else str(cell)
+    column = f", in column {_names(value)[place[-1]]!r}" if _names(value) else ""
+    return f"{name}{list(map(int, place))} is {shown:.60}{column}"
+
+
+def _check_matrix(value: Any, name: str) -> _Array:
+    """Return a matrix of floats."""
+    array = _check_array(value, name)
+    _require(array.ndim == 2 and array.size, f"{name}'s shape", "2-D, and not empty", array.shape)
+    return _floats(array)
 
 
 def _check_rows(X: Any, name: str = "X") -> _Array:
     """Return a dense table of samples."""
-    data = _check_array(X, name, 2)
+    data = _check_array(X, name)
     _require(data.size, name, "a table that is not empty", data.shape)
+    remedy = "for one row use reshape(1, -1), and for one column reshape(-1, 1)"
+    if data.ndim > 2:
+        remedy = "for series or pictures use X.reshape(len(X), -1)"
+    _require(data.ndim == 2, f"{name}'s shape", f"2-D ({remedy})", data.shape)
     return data
 
 
@@ -2029,10 +2087,6 @@ def _check_table(X: Any, name: str = "X") -> _Array:
     data = _check_rows(X, name)
     _check_width(data.shape[1])
     return data
-
-
-def _check_width(d: int) -> None:
-    _require(d <= _MOST_COLUMNS, "a dense M", f"{_MOST_COLUMNS:,} columns at most ({_WIDE})", d)
 
 
 def _names(table: Any) -> list[str]:
@@ -2053,14 +2107,16 @@ def _check_names(**tables: Any) -> None:
                 )
 
 
-def _check_labels(y: Any, n: int, name: str = "y") -> _Array:
+def _check_labels(y: Any, n: int, name: str, if_several: str = "") -> _Array:
     """Return n labels as Python objects, none of them missing."""
     labels = np.asarray(np.ma.filled(np.asanyarray(y, object), np.nan))
+    _require(labels.ndim, name, "a 1-D array or list", type(y))
     first = next(labels.flat, None)
     if hasattr(first, "__dlpack__"):  # each label is an array or a tensor
         labels = np.stack(y).astype(object)
-    is_one_a_row = labels.shape in ((n,), (n, 1)) and not isinstance(first, list | set)
-    _require(is_one_a_row, name, f"1-D with length {n}, one label a row ({_SEVERAL})", labels.shape)
+    _require(len(labels) == n, name, f"of length {n}", labels.shape)
+    if labels.size > n or isinstance(first, list | set):
+        raise ValueError(f"{name} must be 1-D, but {name}[0] holds several values{if_several}")
     labels = labels.ravel()
     if any(map(_is_missing, set(labels))):
         row = list(map(_is_missing, labels)).index(True)
@@ -2077,19 +2133,22 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes: Any = defaultdict(itertools.count().__next__)  # a new name gets the next number
+    codes: dict[Any, int] = defaultdict(
+        itertools.count().__next__
+    )  # a new name gets the next number
     return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
 def _check_classes(y: Any, n: int) -> _Array:
     """Return class numbers for labels that a metric can be learned from; warn of odd ones."""
-    labels = _check_labels(y, n)
+    labels = _check_labels(y, n, "y", _FOR_TAGS)
     classes = _encode(labels)
     _require(classes.any(), "y", "at least 2 classes, not one class", labels[0])
     names = list(dict.fromkeys(labels))[:_ENOUGH_ROWS]  # more would only cost time
     spellings = list(map(_spelling, names))
     is_fractional = len(names) > _FEW_CLASSES and any(map(_FRACTION.fullmatch, spellings))
-    lone_rows = np.sum(np.bincount(classes) == 1)
+    sizes = np.bincount(classes)
+    lone_rows = np.sum(sizes == 1)
     if lone_rows == n or (is_fractional and lone_rows > max(n / 2, 2 * _FEW_CLASSES)):
         raise ValueError(f"most rows of y are each their own class: {names[:3]}; {_REGRESSION}")
 
@@ -2102,6 +2161,9 @@ def _check_classes(y: Any, n: int) -> _Array:
                 "class of its own; spell a class alike in text and type, or drop the rows"
             )
             break
+    commonest = labels[sizes[classes].argmax()]
+    if _spelling(commonest) == "-1" and sizes.max() > n / 2 and len(sizes) > 2:
+        _warn("y holds mostly -1, which is a class here; if it means no label, drop those rows")
     if is_fractional:
         _warn(f"y holds many numbers, some fractional, which count as classes; {_REGRESSION}")
     return classes
@@ -2125,10 +2187,15 @@ def _check_groups(groups: Any, n: int, rows: _Array, classes: _Array) -> _Array:
 
 def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
     """Return (m, count) row numbers below n."""
-    rows = _check_array(value if len(value) else np.empty((0, count)), f"{name} (row indices)", 2)
-    is_valid = rows.shape[1] == count and rows.dtype != bool and np.isin(rows, np.arange(n)).all()
-    seen = f"{rows.shape} {rows.dtype}, from {rows.min(initial=n)} to {rows.max(initial=0)}"
-    _require(is_valid, name, f"(m, {count}) whole row indices of X, from 0 to {n - 1}", seen)
+    rows = _check_array(value, name)
+    if rows.shape == (0,):
+        rows = rows.reshape(0, count)
+    is_table = rows.shape[1:] == (count,) and rows.dtype != bool
+    _require(is_table, name, f"(m, {count}) row indices of X", (rows.shape, rows.dtype.name))
+    is_index = np.isin(_floats(rows), np.arange(n))
+    if not is_index.all():
+        cell = _cell(value, rows, name, np.argwhere(~is_index)[0])
+        raise ValueError(f"{cell}, but row indices of X are whole numbers from 0 to {n - 1}")
     return np.ascontiguousarray(rows, np.int64)
 
 
@@ -2137,34 +2204,50 @@ def _check_metric(M: Any, name: str, d: int | None) -> tuple[_Array, _Array]:
 
     Judging C, not M, keeps every test free of the columns' units.
     """
-    matrix = _floats(_check_rows(M, name))
+    matrix = _check_matrix(M, name)
     d = d or len(matrix)
     _require(matrix.shape == (d, d), f"{name}'s shape", f"{(d, d)}, for {d} columns", matrix.shape)
-    norms = np.sqrt(np.abs(matrix.diagonal()))
-    norms[norms == 0] = 1.0
-    C = matrix / norms / norms[:, None]
-    if np.abs(C - C.T).max() <= _SLACK and np.linalg.eigvalsh(C)[0] > -_SLACK * np.sqrt(d):
-        return (C + C.T) / 2, norms
+    C, norms = _unit_diagonal(matrix)
+    if _flaw(C):  # a pseudo-inverse leaves rows of rounding noise, which the scaling has blown up
+        sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
+        is_real = sizes > _ROUNDING_ROW * sizes.max()
+        C, norms = _unit_diagonal(np.where(np.outer(is_real, is_real), matrix, 0))
+        if _flaw(C):
+            raise ValueError(f"{name} must be symmetric and positive semidefinite, but {_flaw(C)}")
+    return (C + C.T) / 2, norms
 
-    # A pseudo-inverse leaves rows of rounding noise, which the scaling has blown up.
-    sizes = np.abs([matrix, matrix.T]).max(axis=(0, 1))
-    is_real = sizes > _ROUNDING_ROW * sizes.max()
-    _require(sizes[~is_real].any(), name, "symmetric and positive semidefinite", matrix)
-    return _check_metric(matrix * np.outer(is_real, is_real), name, d)
+
+def _unit_diagonal(M: _Array) -> tuple[_Array, _Array]:
+    norms = np.sqrt(np.abs(M.diagonal()))
+    norms[norms == 0] = 1.0
+    return M / norms / norms[:, None], norms
+
+
+def _flaw(C: _Array) -> str | None:
+    """Say why a matrix of unit diagonal is no metric, if it is none."""
+    is_uneven = np.abs(C - C.T) > _SLACK
+    if is_uneven.any():
+        return f"its entry {np.argwhere(is_uneven)[0].tolist()} differs from its mirror image"
+    least = np.linalg.eigvalsh(C)[0]
+    if least <= -_SLACK * np.sqrt(len(C)):
+        return f"scaled to a unit diagonal it has the eigenvalue {least:.3g}"
+    return None
 
 
 def _check_basis(basis: Any, name: str, d: int) -> _Array:
     """Return (d, l) orthonormal columns."""
-    U = _floats(_check_rows(basis, name))
+    U = _check_matrix(basis, name)
     _require(len(U) == d, name, f"({d}, l), with l from 1 to {d}", U.shape)
     error = np.abs(U.T @ U - np.eye(U.shape[1])).max()
-    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", error)
+    _require(error <= 10 * _SLACK, name, "orthonormal columns, with U'U - I near 0", float(error))
     return U
 
 
 def _check_number(value: Any, name: str, low: float = -np.inf, high: float = np.inf) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    _require(is_number and low < value < high, name, f"a number in ({low}, {high})", value)
+    _require(is_number and -np.inf < value < np.inf, name, "a finite number", value)
+    allowed = f"above {low}" if high == np.inf else f"in ({low}, {high})"
+    _require(low < value < high, name, allowed, value)
     return float(value)
 
 
@@ -2176,7 +2259,8 @@ def _check_optional(value: Any, name: str) -> Any:
 
 def _check_count(value: Any, name: str, most: float = np.inf) -> int:
     is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    _require(is_integer and 1 <= value <= most, name, f"an integer from 1 to {most}", value)
+    _require(is_integer and value >= 1, name, "an integer of at least 1", value)
+    _require(value <= most, name, f"from 1 to {most}", value)
     return int(value)
 
 
@@ -2208,13 +2292,19 @@ def _check_seed(random_state: Any) -> _Rng:
 # ---- Input checks of this module alone
 
 
-class _Options(NamedTuple):
-    """A public function's keywords, checked."""
+class _Method(NamedTuple):
+    """Which problem is solved, and by which solver."""
 
     is_online: bool
     is_hinge: bool
     regularizer: _Regularizer
     block_size: int | None
+
+
+class _Options(NamedTuple):
+    """A public function's keywords, checked."""
+
+    method: _Method
     gamma: float | None
     rank: int | None
     max_iter: int
@@ -2225,20 +2315,7 @@ class _Options(NamedTuple):
     callback: _Callback
 
 
-def _check_options(
-    solver: str,
-    loss: str,
-    regularizer: Any,
-    block_size: Any,
-    gamma: Any,
-    rank: Any,
-    max_iter: Any,
-    tol: Any,
-    n_jobs: Any,
-    random_state: Any,
-    verbose: bool,
-    callback: Any,
-) -> _Options:
+def _check_method(solver: str, loss: str, regularizer: Any, block_size: Any) -> _Method:
     is_online = _check_choice(solver, "solver", "batch", "online") == "online"
     is_hinge = _check_choice(loss, "loss", "squared_hinge", "hinge") == "hinge"
     if is_online and (is_hinge or regularizer != "frobenius"):
@@ -2250,12 +2327,23 @@ def _check_options(
         _require(is_allowed, "block_size", "2 or more, with solver='online'", block_size)
     if not callable(regularizer):
         regularizer = _REGULARIZERS[_check_choice(regularizer, "regularizer", *_REGULARIZERS)]
+    return _Method(is_online, is_hinge, regularizer, block_size)
+
+
+def _check_options(
+    method: _Method,
+    gamma: Any,
+    rank: Any,
+    max_iter: Any,
+    tol: Any,
+    n_jobs: Any,
+    random_state: Any,
+    verbose: bool,
+    callback: Any,
+) -> _Options:
     _require(callback is None or callable(callback), "callback", "a function or None", callback)
     return _Options(
-        is_online,
-        is_hinge,
-        regularizer,
-        block_size,
+        method,
         None if gamma is None else _check_number(gamma, "gamma", 0),
         None if rank is None else _check_count(rank, "rank"),
         _check_count(max_iter, "max_iter"),
@@ -2271,15 +2359,21 @@ def _check_signs(labels: Any, name: str, m: int) -> _Array:
     """Return +1 for each of m pairs that is similar, and -1 for the others."""
     values = _check_labels(labels, m, name)
     odd = set(values) - {1, 0, -1}
-    _require(not odd, name, "+1 or True (similar), or -1, 0 or False", list(odd)[:3])
+    if odd:
+        pair = [value in odd for value in values].index(True)
+        raise ValueError(
+            f"{name}[{pair}] is {values[pair]!r}, but must be +1 or True for a similar pair, or "
+            "else -1, 0 or False"
+        )
     return np.where(values == 1, 1.0, -1.0)
 
 
 def _check_targets(targets: Any, sign: _Array) -> _Array:
     """Return one target for each pair."""
-    b = _floats(_check_array(targets, "targets", 1))
-    if len(b) == 2 and (isinstance(targets, tuple) or len(sign) != 2):
+    b = _check_array(targets, "targets").astype(float)
+    if b.shape == (2,) and (isinstance(targets, tuple) or len(sign) != 2):
         b = np.where(sign > 0, b[0], b[1])
-    _require(len(b) == len(sign), "targets", f"(near, far) or of length {len(sign)}", len(b))
-    _require(b.min() >= 0, "targets", "distances of at least 0", b.min())
+    allowed = f"(near, far), or of length {len(sign)} with one for each pair"
+    _require(b.shape == sign.shape, "targets", allowed, b.shape or targets)
+    _require(b.min() >= 0, "targets", "distances of at least 0", float(b.min()))
     return b

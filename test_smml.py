@@ -232,6 +232,23 @@ def test_the_online_solver_stops_soon_after_it_is_within_2_per_cent(seed):
     assert len(seen) < 300
 
 
+def test_tau_grows_after_an_epoch_that_helped_and_shrinks_after_one_that_did_not(monkeypatch, rng):
+    taus, seen, epoch = [], [], smml._epoch
+
+    def spy(pairs, U, w, lambdas, gamma, tau, k, rng):
+        taus.append(tau)
+        return epoch(pairs, U, w, lambdas, gamma, tau, k, rng)
+
+    monkeypatch.setattr(smml, "_epoch", spy)
+    Z = rng.normal(size=(200, 6))
+    smml.solve(
+        Z, abs(Z[:, 0] - Z[:, 1]) < 1, (2, 9), gamma=4, solver="online", callback=seen.append
+    )
+    is_best_yet = np.diff([progress.objective for progress in seen])[:-1] < 0
+    has_grown = np.diff(taus)[1:] > 0
+    assert is_best_yet.any() and has_grown[is_best_yet].all() and not has_grown.all()
+
+
 def test_online_epochs_turn_u_to_where_w_alone_cannot_go(rng):
     """At rank 1 the start is a random direction, and only column 0 parts the classes."""
     y = np.arange(300) % 2

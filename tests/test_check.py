@@ -224,6 +224,12 @@ def test_a_warm_start_too_small_to_check_counts_by_its_rows():
     assert_allclose(M, ldmlt.fit(X, y, init=np.eye(8), strength=36 / 1152), atol=1e-6)
 
 
+def test_the_loss_is_the_squared_share_of_wrong_neighbours(capsys, rng):
+    """Each of nine is wrong by the toss of a coin."""
+    _, _, unlearned, _ = check_of(ldmlt.fit, rng.normal(size=(480, 5)), np.arange(480) % 2, capsys)
+    assert unlearned == pytest.approx(1 / 4 + 1 / 4 / 9, abs=0.06)
+
+
 def test_noise_seldom_moves_a_warm_start(capsys, rng):
     y, start = np.arange(60) % 2, np.eye(5)
     tables = rng.normal(size=(100, 60, 5))

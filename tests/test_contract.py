@@ -72,7 +72,7 @@ def test_pandas_tables(fit):
     assert_array_equal(np.asarray(fit(table.astype({1: float}), y)), np.asarray(fit(X, y)))
     with pytest.raises(TypeError, match="text"):
         fit(table.assign(name=names), y)
-    with pytest.raises(TypeError, match="real numbers"):
+    with pytest.raises(TypeError, match="column 'day'.*real number"):
         fit(table.assign(day=pd.Timestamp("2020-01-01")), y)
     table.iloc[7, 0] = pd.NA
     with pytest.raises(ValueError, match=r"X\[7, 0\]"):

@@ -58,6 +58,12 @@ def test_the_papers_part_uses_nothing_of_the_other_parts(name, paper_copies):
     assert used & private <= vars(copy).keys()
 
 
+def test_the_papers_part_alone_gives_equation_8(paper_copies):
+    copy = importlib.import_module("ldmlt_paper")
+    metric = copy.CompressedMetric(np.eye(2, 1), np.array([[5.0]]), np.array([1.0, 2.0]))
+    assert_allclose(np.asarray(metric), np.diag([5, 0.25]))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
 def test_a_pages_blocks_run_in_order(page, paper_copies, tmp_path, monkeypatch):
     pytest.importorskip("sklearn")

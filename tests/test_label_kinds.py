@@ -103,9 +103,9 @@ def test_bad_label_sets(rng):
         (Y[1:], "30 rows"),
         (np.where(Y, np.nan, 0), "is nan"),
         (np.ones((30, 3)), "but not all"),
-        ([["rock"], ["pop", "jazz"]] * 15, "y .*(0 and 1|no text)"),
-        ([["rock", "pop"], ["pop", "jazz"]] * 15, "y .*(0 and 1|no text)"),
-        ([{"rock"}, {"pop", "jazz"}] * 15, "y .*(0 and 1|no text)"),
+        ([["rock"], ["pop", "jazz"]] * 15, "y.*(0 and 1|the text 'rock')"),
+        ([["rock", "pop"], ["pop", "jazz"]] * 15, "y.*(0 and 1|the text 'rock')"),
+        ([{"rock"}, {"pop", "jazz"}] * 15, "y.*(0 and 1|the text 'rock')"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             ldmlt.fit(X, y)

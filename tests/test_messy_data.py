@@ -159,10 +159,8 @@ def test_a_category_that_means_nothing_gets_little_weight(fit, rng):
 
 def column_weights(fit, X, y):
     """Let a fit weigh the columns but take no step; return its weights beside the start's."""
-    if fit is smml.fit:
-        M = fit(X, y, gamma=1e-9)
-    else:
-        M = fit(X, y, alpha=1e-12, strength=1)
+    no_steps = {"gamma": 1e-9} if fit is smml.fit else {"alpha": 1e-12, "strength": 1}
+    M = fit(X, y, **no_steps)
     return M.diagonal() / starting_metric(ldmlt.fit, X, y).diagonal()
 
 

@@ -61,15 +61,18 @@ def test_bad_rows(name):
         (spoiled(X0, np.s_[4:, 2], np.nan), r"[XZ]\[4, 2\] is nan"),
         (spoiled(X0, (5, 1), -np.inf, np.float32), r"[XZ]\[5, 1\] is -inf"),
         (spoiled(X0, (5, 1), None, object), r"[XZ]\[5, 1\] is (None|nan)"),
-        (spoiled(X0, (5, 1), "1.5", object), "text"),
+        (spoiled(X0, (5, 1), "1.5", object), r"[XZ]\[5, 1\] is the text '1.5'"),
         (np.ma.masked_equal(X0, X0[2, 1]), r"[XZ]\[2, 1\] is (masked|nan)"),
         (X0.astype(str), "text"),
-        (spoiled(X0, (17, 1), "#DIV/0!", str), "[XZ] .*'#DIV/0!'"),
-        (spoiled(X0.astype(str), (9, 2), "1,5", object).tolist(), "[XZ] .*'1,5'"),
-        (X0 + 1j, "complex"),
+        (spoiled(X0, (17, 1), "#DIV/0!", str), r"[XZ]\[17, 1\] is the text '#DIV/0!'"),
+        (
+            spoiled(X0.astype(str), (9, 2), "1,5", object).tolist(),
+            r"[XZ]\[9, 2\] is the text '1,5'",
+        ),
+        (X0 + 1j, r"[XZ]\[0, 0\] is .*j.*real number"),
         (X0[:, 0], r"2-D.*\(30,\)"),
         (X0[:, :, None], "2-D"),
-        ([[1, 2], [3]], "2-D|inhomogeneous"),
+        ([[1, 2], [3]], "rows of one length|inhomogeneous"),
         (X0[:0], "empty|length 0"),
         (X0[:, :0], "empty"),
     ):
@@ -90,8 +93,16 @@ def test_a_tables_bad_cell_is_named_by_its_column(name):
         table = pd.DataFrame(spoiled(X0, (7, 1), value, dtype), columns=["age", "pay", "visits"])
         with pytest.raises((ValueError, TypeError), match=r"\[7, 1\].*column 'pay'"):
             TAKE_X[name](table)
-    with pytest.raises(TypeError, match="[XZ] .*'n/a'"):
+    with pytest.raises(TypeError, match=r"[XZ]\[7, 1\] is the text 'n/a'"):
         TAKE_X[name](pd.DataFrame(spoiled(X0, (7, 1), "n/a", object)))
+    for column, shown in (
+        (["01", "02"] * 15, r"\[0, 2\] is the text '01'"),
+        (pd.date_range("2020", periods=30), r"\[0, 2\] is 2020-01-01"),
+        (pd.Series([1.0, pd.NA] * 15, dtype=object), r"\[1, 2\] is <NA>"),
+    ):
+        with pytest.raises(TypeError, match=f"{shown}.*column 'seen'") as caught:
+            TAKE_X[name](pd.DataFrame(X0[:, :2]).assign(seen=column))
+        assert "stack" not in str(caught.value)
     table = pd.DataFrame({"age": X0[:, 0], "embedding": list(X0)})
     for vectors in (table, table["embedding"], table["embedding"].map(list)):
         with pytest.raises(TypeError, match="np.stack"):
@@ -135,6 +146,7 @@ def test_bad_labels(fit, rng):
         (spoiled(rng.normal(size=30), [0, 1], 0.5), "fit_regression"),
         (Y0[:29], r"30.*\(29,\)"),
         (2 * np.eye(3)[Y0], "y .*0 and 1"),
+        (iter(Y0), "y must be a 1-D array or list.*iterator"),
         (None, "1-D"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -167,8 +179,44 @@ def test_bad_indices(index):
         ),
         lambda: smml.fit_pairs(X0, [[0, 1], [0, index]], [1, 0]),
     ):
-        with pytest.raises(ValueError, match="(triplets|pairs) .*row indices"):
+        with pytest.raises(ValueError, match=r"(triplets|pairs)\[1, 1\] is .*(to 29|finite)"):
             call()
+
+
+def test_small_integers_index_a_table_that_is_longer_than_their_range():
+    X, y = hidden_classes(n=360)
+    triplets = ldmlt.select_triplets(X[:200], y[:200], strategy="random")
+    small = triplets.astype(np.uint8)
+    assert np.array_equal(ldmlt.fit_triplets(X, small), ldmlt.fit_triplets(X, triplets))
+
+
+PAIRS = np.arange(30).reshape(15, 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ldmlt.transform(X0[0], HALF), r"X's shape .*one row use reshape\(1, -1\)"),
+        (lambda: ldmlt.distances(X0, X0[0], HALF), r"Y's shape .*one row use reshape\(1, -1\)"),
+        (lambda: ldmlt.transform(X0, np.ones(3)), r"M's shape must be 2-D, and not empty; got"),
+        (lambda: smml.fit_pairs(X0, X0[PAIRS], Y0[:15]), r"pairs must be \(m, 2\) row indices"),
+        (lambda: ldmlt.fit_triplets(X0, zip(Y0, Y0, Y0, strict=True)), "triplets .*list.*a zip"),
+        (lambda: smml.fit_pairs(X0, PAIRS, [1] * 15, targets=1.0), r"\(near, far\).*got 1.0$"),
+        (lambda: smml.fit_pairs(X0, PAIRS, [1] * 9), r"labels must be of length 15; got \(9,\)$"),
+        (lambda: ldmlt.fit(X0, Y0, groups=Y0[:9]), r"groups must be of length 30; got \(9,\)$"),
+        (lambda: ldmlt.fit(X0, Y0, groups=X0), r"groups\[0\] holds several values$"),
+        (lambda: smml.fit(X0, Y0, regularizer=np.sum), r"regularizer.*pair \(value, gradient\)"),
+        (lambda: ldmlt.fit(X0, Y0, max_iter=0), "max_iter must be an integer of at least 1; got 0"),
+        (lambda: smml.fit(X0, Y0, gamma=0), "gamma must be above 0; got 0"),
+        (lambda: ldmlt.transform(X0, 1 - 2 * HALF), "M .*semidefinite.* the eigenvalue -1$"),
+        (lambda: ldmlt.transform(X0, np.tri(3)), r"M .*symmetric.* entry \[0, 1\] differs"),
+        (lambda: ldmlt.update(4 * HALF, X0, [], rho=1, alpha=0.1), "eigenvalues run from 2 to 2$"),
+    ],
+)
+def test_an_error_gives_only_advice_that_fits(call, message):
+    with pytest.raises((ValueError, TypeError), match=message) as caught:
+        call()
+    assert not re.search(r"len\(X\)|tags|\binf\b|array\(", str(caught.value))
 
 
 @each("fit", [ldmlt.fit_regression, ldmlt.fit, smml.fit])
@@ -293,3 +341,12 @@ def test_a_target_with_repeated_fractions_gets_one_warning(fit, dtype):
     with pytest.warns(UserWarning, match="fit_regression") as caught:
         fit(X, np.round(X[:, 0], 1).astype(dtype))
     assert len(caught) == 1
+
+
+@labelled
+def test_mostly_minus_one_beside_other_classes_gets_a_warning(fit):
+    X, y = hidden_classes()
+    with pytest.warns(UserWarning, match="mostly -1.*no label"):
+        fit(X, np.where(np.arange(300) < 100, y, -1))
+    fit(X, np.where(y == 0, 1, -1))  # two classes; the tests' settings make such a warning an error
+    fit(X, y - 1)

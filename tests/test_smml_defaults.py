@@ -76,6 +76,12 @@ def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rn
     assert len(picks[0][0]) < 4 * 120
 
 
+@pytest.mark.parametrize("d", [4, 25])
+def test_the_default_gamma_falls_with_the_columns_to_the_power_of_one_and_a_half(d):
+    X, y = hidden_classes(n=90, d=d)
+    assert_allclose(smml.fit(X, y), smml.fit(X, y, gamma=70_000 / d**1.5))
+
+
 def test_a_low_rank_is_imposed_only_on_the_last_pick():
     X, y = hidden_classes(n=180)
     low, full = [], []
@@ -150,7 +156,7 @@ def test_pair_labels_may_be_signs_bits_or_booleans(rng):
     M = smml.fit_pairs(X, pairs, similar)
     for labels in (similar * 1, 2.0 * similar - 1, similar.tolist()):
         assert_array_equal(smml.fit_pairs(X, pairs, labels), M)
-    with pytest.raises(ValueError, match=r"labels must be .* got \[2\]"):
+    with pytest.raises(ValueError, match=r"labels\[0\] is 2, but must be \+1"):
         smml.fit_pairs(X, pairs, np.full(600, 2))
 
 

@@ -169,7 +169,14 @@ def test_the_code_that_both_modules_hold_is_identical():
 
     ours, theirs = definitions(ldmlt), definitions(smml)
     own = {"fit", "transform", "_Progress", "_Labels", "_Options", "_check_options", "_run"}
-    own |= {"_fit_given", "_with_directions", "_rescaled", "_typical_length", "_in_callers_units"}
+    own |= {
+        "_fit_given",
+        "_with_directions",
+        "_rescaled",
+        "_typical_length",
+        "_Start",
+        "_in_callers_units",
+    }
     twins = ours.keys() & theirs.keys() - own
     assert own <= ours.keys() & theirs.keys()
     assert {"components", "_jit", "_keep_least", "_closed_form", "_check_array"} <= twins
