@@ -4,18 +4,21 @@
     python did_it_help.py visits.csv diagnosis patient --drop ward --save model.joblib
 
 From Python, call `did_it_help(frame, "diagnosis", "patient")`. Name the group column if a
-subject has several rows: a plain cross-validation flatters such data.
+subject has several rows: a plain cross-validation flatters such data. It does the same to rows
+in time order, so whole stretches of those are held out.
 
 To use it elsewhere, copy this file with table_*.py, read_table.py, ldmlt.py and smml.py.
 """
 
 import argparse
 import io
+import operator
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import pandas as pd
@@ -36,6 +39,16 @@ HUSHED = (
     "learning did not help|The least populated class|The number of unique classes"
     "|y_pred contains classes|A single label was found|lbfgs failed to converge"
 )
+
+# A saved model holds compiled code, which would crash another Python. So loading runs this first.
+VERSION_CHECK = """
+import sys
+if sys.version_info[:2] != saved_by:
+    raise RuntimeError(
+        "this model was saved by Python %d.%d, and cannot run on Python %d.%d: save it again "
+        "there with did_it_help.py" % (*saved_by, *sys.version_info[:2])
+    )
+"""
 
 
 @config_context(transform_output="default", enable_metadata_routing=False)
@@ -89,6 +102,16 @@ def did_it_help(
     return metrics, importance
 
 
+class OnLoading:
+    """A call that is pickled in place of its result, and made when the pickle is loaded."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
 def save_model(task: Task, name: str, path: str | Path) -> None:
     """Fit one vote on all rows, and store it with its code, for `joblib.load`."""
     vote = table_scores.model_for(name, task)
@@ -96,7 +119,9 @@ def save_model(task: Task, name: str, path: str | Path) -> None:
     model = make_pipeline(task.reader, *vote)
     model.known_rows_ = task.rows
     cloudpickle.register_pickle_by_value(table_model)
-    Path(path).write_bytes(cloudpickle.dumps(model))
+    check = OnLoading(exec, VERSION_CHECK, {"saved_by": sys.version_info[:2]})
+    checked_model = OnLoading(operator.getitem, [check, model], 1)
+    Path(path).write_bytes(cloudpickle.dumps(checked_model))
     print(f"Wrote {path}: the neighbour vote with {name}, and the table's rows.")
 
 

@@ -10,10 +10,12 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
-from pandas.io.common import get_handle
-from pandas.io.parsers.readers import STR_NA_VALUES
 
-GAPS = STR_NA_VALUES - {"None"}  # the words that pandas takes for a gap; "None" may name a class
+# The words that pandas takes for a gap, but for "None", which may name a class.
+GAPS = (
+    "|NA|N/A|n/a|<NA>|#NA|#N/A|#N/A N/A|NULL|null|NaN|-NaN|nan|-nan|1.#IND|-1.#IND|1.#QNAN|-1.#QNAN"
+)
+NO_SEPARATOR = "\x1f"  # a control character that no table holds
 FIRST_ROW = 2  # a spreadsheet's number for the row below the header
 SEPARATORS = "\t;|,"  # the comma last, since names and numbers hold it too
 SAMPLED_ROWS = 20  # to find the separator
@@ -40,8 +42,7 @@ def read_table(
     the table as text, and names the columns in which 007 and 250.10 must stay as they are.
     """
     try:
-        with get_handle(path, "r", encoding=encoding or "utf-8-sig", compression="infer") as file:
-            text = file.handle.read()
+        text = text_in(path, encoding or "utf-8-sig")
         sep = separator_of(text) if sep is None else sep.replace(r"\t", "\t")
         cells = pd.read_csv(
             io.StringIO(text, newline=""),
@@ -49,7 +50,7 @@ def read_table(
             engine="python",
             skipinitialspace=True,
             keep_default_na=False,
-            na_values=GAPS,
+            na_values=GAPS.split("|"),
             dtype="string[python]",  # pyarrow's strings take other patterns
             dtype_backend="numpy_nullable",  # so that cells 0, 1, 2... never make a RangeIndex
         )
@@ -72,6 +73,21 @@ def read_table(
         cells = read_decimal_commas(cells)
     codes = codes_among(cells)
     return cells.apply(lambda column: typed(column, holds_codes=column.name in codes))
+
+
+def text_in(path: str | Path, encoding: str) -> str:
+    """Return a file's text. Read as one column, by pandas, it may be compressed."""
+    lines = pd.read_csv(
+        path,
+        sep=NO_SEPARATOR,
+        names=["line"],
+        encoding=encoding,
+        quoting=csv.QUOTE_NONE,
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+    )
+    return "\n".join(lines["line"])
 
 
 def separator_of(text: str) -> str | None:

@@ -4,7 +4,8 @@ Run as a script, it searches a pipeline with RBF features in front: the kernel v
 that the LDMLT paper proposes for classes that no linear map separates.
 """
 
-import importlib
+from importlib import import_module
+from importlib.util import find_spec
 from numbers import Integral
 from typing import Any
 
@@ -64,7 +65,9 @@ class MetricLearner(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstim
         if self.method not in FUNCTIONS:
             raise ValueError(f"method must be one of {list(FUNCTIONS)}; got {self.method!r}")
         module_name, function = FUNCTIONS[self.method]
-        module = importlib.import_module(module_name)  # only the one in use need be present
+        if __package__ and find_spec(f"{__package__}.{module_name}"):  # it was copied beside this
+            module_name = f"{__package__}.{module_name}"
+        module = import_module(module_name)  # only the one in use need be present
         label_sets = self.method == "ldmlt"
         rows, target = validate_data(self, X, y, ensure_min_samples=3, multi_output=label_sets)
 

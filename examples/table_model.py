@@ -20,6 +20,8 @@ NOTHING = "no learning"
 REGRESSION = "ldmlt.fit_regression"
 GAP = r"^(nan|None|<NA>|NaT)$"  # as Python prints one
 GAP_WORD = r"^(nan|none|null|n/?a)$"  # as people write one
+WITH_THOUSANDS = r"[-+]?[1-9]\d?\d?(?:,\d\d\d)+(?:\.\d+)?"  # such as 1,234 or 1,234.5
+COMMAS_PART_THOUSANDS = r"\d\.\d|,\d\d\d,"  # a decimal point shows that, or a second comma
 TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 LEAST_UNKNOWN = 20  # fewer unknown cells may be new categories, even if they fill their column
 TIE_BREAK = 1e-9  # of a vote: above rounding, and below any true lead
@@ -66,10 +68,19 @@ def spellings_among(values: Iterable[str]) -> dict[Form, list[str]]:
 # ======== 2. What a column says ============================================================
 
 
+def cells_of(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table under tidy column names."""
+    if not isinstance(table, pd.DataFrame):
+        raise TypeError(f"pass a pandas DataFrame (polars has to_pandas()); got {type(table)}")
+    return table.rename(columns=text_of)
+
+
 def read_numbers(column: pd.Series, other_remedy: str = "") -> pd.Series:
     """Return floats, or name the first cell that is neither a finite number nor a gap."""
     if not pd.api.types.is_numeric_dtype(column):
         text = each(category_of, column)
+        if text.str.contains(COMMAS_PART_THOUSANDS).any():
+            text = text.mask(text.str.fullmatch(WITH_THOUSANDS), text.str.replace(",", ""))
         column = text.mask(text == "")
     numbers = pd.to_numeric(column, errors="coerce").astype(float)
     spoiled = column[column.notna() & ~np.isfinite(numbers)]
@@ -121,7 +132,7 @@ class CellReader(BaseEstimator):
         self.categorical = categorical  # those of the columns that hold categories
 
     def fit(self, X: pd.DataFrame, y: Any = None) -> "CellReader":
-        cells = X.rename(columns=text_of)
+        cells = cells_of(X)
         self.counts_ = {
             name: each(category_of, cells[name]).value_counts(sort=False)  # as they come
             for name in self.categorical
@@ -129,7 +140,7 @@ class CellReader(BaseEstimator):
         return self
 
     def transform(self, X: pd.DataFrame) -> np.ndarray:
-        cells = X.rename(columns=text_of)
+        cells = cells_of(X)
         features = []
         for name in self.columns:
             if name not in cells:

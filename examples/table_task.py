@@ -10,6 +10,7 @@ from table_model import (
     MOST_LISTED,
     CellReader,
     category_of,
+    cells_of,
     each,
     form_of,
     read_numbers,
@@ -26,8 +27,11 @@ MOST_CATEGORIES = 30  # of a text column; rarer ones are pooled
 MOST_CODES = 5  # a text column with more different numbers than this is meant as numbers
 MOST_WORDS = 5  # in a category's name, on average
 LEAST_COUNTED = 20  # fewer different numbers in a sorted column are a feature, such as a year
-LEAST_DIGITS = 7  # of an account number; prices and incomes mostly have fewer
+LEAST_DIGITS = 7  # of an account number
+EVEN_SPREAD = 0.24  # the least standard deviation of random digits, read as 0.1234567
 LEAST_FULL_LENGTH = 0.75  # the share of account numbers that have lost no zero in front
+STRETCHES = 10  # into which rows in time order are cut
+IN_ORDER = 0.85  # such rows differ from the next by less than this share of the usual difference
 MOST_CLASHES = 7  # where so many equal pairs are expected, one table in a thousand has none
 
 OR_CLASSES = ". Or give --kind classes"
@@ -69,7 +73,7 @@ def task_of(
     """Return what there is to learn from, and say what is left out."""
     if kind not in [None, *KINDS]:
         raise ValueError(f"kind must be one of {KINDS}; got {kind!r}")
-    cells = table.rename(columns=text_of).infer_objects()
+    cells = cells_of(table).infer_objects()
     repeated = cells.columns[cells.columns.duplicated()]
     if len(repeated):
         raise ValueError(f"two columns are called {repeated[0]!r}: rename one")
@@ -101,10 +105,15 @@ def task_of(
             raise ValueError(f"row {cells.index[-1]} holds the total of {label!r}: delete it")
 
     groups = None
-    folds = FOLDS
     if group is not None:
         groups = codes_of(each(text_of, cells[needed[1]]))
-        folds = min(FOLDS, len(set(groups)))
+    elif are_in_order(X, y):
+        groups = stretches_of(strata)
+        print(
+            "Neighbouring rows belong together, as in time order, so whole stretches of the table "
+            "are held out. If the order means nothing, shuffle the rows."
+        )
+    folds = FOLDS if groups is None else min(FOLDS, len(set(groups)))
     if folds < LEAST_GROUPS:
         raise ValueError(
             f"{LEAST_GROUPS} groups are needed, two to learn from and one to test; got {folds}"
@@ -169,6 +178,29 @@ def check_class_sizes(text: pd.Series) -> None:
         )
 
 
+def are_in_order(X: np.ndarray, y: np.ndarray) -> bool:
+    """Tell whether the label and some feature both change slowly from one row to the next.
+
+    A row's neighbours in the table would then give its label away. A table that is only sorted by
+    its label does not count, so the steps between rows are compared with those of a sorted one.
+    """
+    ranks = pd.DataFrame(np.column_stack([y, X])).rank().fillna(0)  # column 0 is the label
+    shuffled = ranks.sample(frac=1, random_state=0)
+    orders = ranks, shuffled, shuffled.sort_values(0, kind="stable")
+    as_given, at_random, by_label = (rows.diff().abs().mean() for rows in orders)
+    limit = IN_ORDER - 2 / np.sqrt(len(y))  # a few rows may seem in order by chance
+    return by_label[0] < as_given[0] < limit * at_random[0] and any(as_given < limit * by_label)
+
+
+def stretches_of(strata: np.ndarray) -> np.ndarray:
+    """Cut each class's rows into stretches. Its runs stay whole, unless they are too few."""
+    rows = pd.Series(strata).groupby(strata)
+    equal = STRETCHES * rows.cumcount() // rows.transform("size")
+    runs = np.cumsum(np.diff(strata, prepend=0) != 0)
+    whole = equal.groupby(runs).transform("first")
+    return np.where(whole.groupby(strata).transform("nunique") < LEAST_GROUPS, equal, whole)
+
+
 # ======== 2. The features ==================================================================
 
 
@@ -224,12 +256,21 @@ def doubt_of_numbers(column: pd.Series) -> str | None:
 
 
 def are_serial(numbers: pd.Series) -> bool:
-    """Tell whether different whole numbers seem handed out: crowded, or long and of one length."""
+    """Tell whether different whole numbers seem handed out: crowded, or long and random digits.
+
+    Other long ones of one length may as well be prices, so they are only named.
+    """
     pairs = len(numbers) ** 2 / 2
-    expected_clashes = pairs / np.ptp(numbers)  # among as many measurements, at least
+    if pairs / np.ptp(numbers) > MOST_CLASHES:  # at least so many measurements would clash
+        return True
     digits = numbers.map("{:.0f}".format).str.len()
-    is_full_length = digits == max(digits.max(), LEAST_DIGITS)
-    return expected_clashes > MOST_CLASHES or is_full_length.mean() > LEAST_FULL_LENGTH
+    length = max(digits.max(), LEAST_DIGITS)
+    if np.mean(digits == length) < LEAST_FULL_LENGTH:
+        return False
+    if numbers.std() / 10.0**length > EVEN_SPREAD:
+        return True
+    print(f"Kept {numbers.name!r} as amounts. If it holds account numbers, name it with --drop.")
+    return False
 
 
 def doubt_of_text(column: pd.Series) -> str | None:

@@ -116,7 +116,7 @@ def test_it_takes_a_number_among_which_none_is_a_gap(script, table, capsys):
 
 
 def test_groups_stop_a_flattering_score(script, rng):
-    subject = np.arange(400) // 4
+    subject = rng.permutation(400) // 4
     table = pd.DataFrame(20 * rng.normal(size=(100, 4))[subject] + rng.normal(size=(400, 4)))
     table["ill"] = subject % 2 == 0
     assert script.did_it_help(table, "ill")[0].loc["no learning", "score"] > 80
@@ -192,6 +192,48 @@ def test_unsorted_serial_numbers_are_left_out_and_amounts_are_not(script, noise,
     named = re.findall("Left out '(.*)': .*account numbers.*--keep", capsys.readouterr().out)
     assert named == ["account", "padded", "ticket"]
     assert set(importance.index) == {"a", "b", "income", "branch"}
+
+
+def test_long_prices_are_kept_and_said_to_be_like_account_numbers(script, noise, rng, capsys):
+    price = 3_000_000 + 400_000 * (noise["kind"] == "oak") + rng.normal(0, 100_000, 200).round()
+    scores, _ = script.did_it_help(noise.assign(price=price), "kind")
+    assert scores["score"].min() > 85
+    assert re.search("Kept 'price'.*account numbers.*--drop", capsys.readouterr().out)
+
+
+def sensor_log(rng):
+    """Four sensors that drift, six columns of noise, and the time."""
+    drifting = rng.normal(size=(900, 4)).cumsum(axis=0)
+    return pd.DataFrame(np.c_[drifting, rng.normal(size=(900, 6))]).assign(time=np.arange(900))
+
+
+@pytest.mark.parametrize("kind", ["classes", "number"])
+def test_rows_in_time_order_are_held_out_in_stretches(script, kind, rng, capsys):
+    states = np.repeat(rng.permutation(np.arange(18) % 3), 50)
+    log = sensor_log(rng).assign(y=states if kind == "classes" else rng.normal(size=900).cumsum())
+    scores, _ = script.did_it_help(log, "y")
+    assert "whole stretches" in capsys.readouterr().out
+    flattered, _ = script.did_it_help(log.drop(columns="time").sample(frac=1, random_state=1), "y")
+    assert "whole stretches" not in capsys.readouterr().out
+    assert scores["score"].max() < 60 and flattered["score"].max() > 80
+
+
+def test_a_real_gain_shows_in_time_order_and_in_a_single_episode(script, rng, capsys):
+    log = sensor_log(rng).assign(fault=np.abs(np.arange(900) - 400) < 30)
+    log[4] += 6 * log["fault"]
+    scores, _ = script.did_it_help(log, "fault")
+    assert "whole stretches" in capsys.readouterr().out and scores.loc["ldmlt.fit", "score"] > 85
+
+
+@pytest.mark.parametrize("order", ["by class", "by number", "two sorted halves", "by a feature"])
+def test_a_table_that_is_only_sorted_is_held_out_at_random(script, table, order):
+    table = table.assign(price=table["a"] + table["d"])
+    label = "price" if order == "by number" else "kind"
+    halves = [table[:120], table[120:]] if order == "two sorted halves" else [table]
+    table = pd.concat(
+        half.sort_values("e" if order == "by a feature" else label) for half in halves
+    )
+    assert script.task_of(table, label, None, None, (), ()).groups is None
 
 
 def test_a_kept_column_that_decides_alone_is_named_and_can_be_dropped(run, noise):
@@ -344,6 +386,23 @@ def test_untidy_tables_give_the_same_report(run, table):
     assert run("saved.csv", "kind").out == expected
     assert run("europe.csv", "kind").out == expected
     assert run("untidy.csv", "--sep", "x", "kind", "--encoding", "utf-16").out == expected
+
+
+@pytest.mark.parametrize("sep", [",", ";"])
+def test_commas_between_thousands_are_read_beside_decimal_points(run, table, sep):
+    table["d"] = (1000 + 400 * table["d"]).round(1)
+    table.to_csv("plain.csv", index=False)
+    table.assign(d=table["d"].map("{:,g}".format)).to_csv("commas.csv", index=False, sep=sep)
+    assert run("commas.csv", "kind").out == run("plain.csv", "kind").out
+
+
+def test_a_table_of_another_library_is_refused_with_advice(script, model_of):
+    class Other:
+        def rename(self, mapping): ...
+
+    for call in (lambda table: script.did_it_help(table, "a"), model_of(["F", "M"]).predict):
+        with pytest.raises(TypeError, match="pass a pandas DataFrame"):
+            call(Other())
 
 
 def test_other_dtypes_give_the_same_scores(script, table):
@@ -508,6 +567,18 @@ def test_the_saved_model_predicts_raw_rows_without_the_project(run, table):
     assert known == 179
     assert np.mean(predicted == truth) > 0.8
     assert np.mean(nearest["kind"].to_numpy() == np.repeat(truth, 5)) > 0.8
+
+
+def test_another_python_refuses_the_saved_model_before_it_reads_its_code(
+    script, noise, monkeypatch
+):
+    script.did_it_help(noise, "kind", save="model.joblib")
+    saved = Path("model.joblib").read_bytes()
+    Path("model.joblib").write_bytes(saved.replace(b"CodeType", b"CodeTypo"))
+    versions = rf"Python 3\.{sys.version_info.minor}, .*Python 3\.99: save it again"
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=versions):
+        patch.setattr(sys, "version_info", (3, 99, 0))
+        joblib.load("model.joblib")
 
 
 def test_the_saved_model_reads_categories_as_the_script_did(script, noise):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -104,6 +105,22 @@ def test_the_transformer_gets_its_folds_groups_in_a_pipeline(transformer, routin
     train, _ = next(GroupKFold(2).split(X, y, groups))
     expected = ldmlt.fit(X[train], y[train], groups=groups[train])
     assert_allclose(found["estimator"][0][0].metric_, expected)
+
+
+@pytest.mark.parametrize("is_beside", [True, False])
+def test_the_transformer_works_inside_a_package(is_beside, tmp_path):
+    pytest.importorskip("sklearn")
+    (package := tmp_path / "mine").mkdir()
+    shutil.copy(ROOT / "examples" / "sklearn_transformer.py", package)
+    shutil.copy(ROOT / "smml.py", package if is_beside else tmp_path)
+    code = """
+import sys, numpy as np
+from mine.sklearn_transformer import MetricLearner
+MetricLearner("smml").fit(np.random.rand(20, 2), np.arange(20) % 2)
+print(*(name for name in sys.modules if name.endswith("smml")))
+"""
+    used = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert used.split() == ["mine.smml" if is_beside else "smml"]
 
 
 def test_the_transformer_takes_a_strategy(transformer):
