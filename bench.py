@@ -7,13 +7,27 @@ import argparse
 import warnings
 from pathlib import Path
 
-from benchmarks import accuracy, convex, judgements, messy, papers, peers, search, speed, wide
+from benchmarks import (
+    accuracy,
+    big,
+    convex,
+    judgements,
+    matching,
+    messy,
+    papers,
+    peers,
+    search,
+    speed,
+    wide,
+)
 from benchmarks.data import Catalog
 from benchmarks.measure import Settings
 
 COMMANDS = {
     "peers": peers.run,
+    "big": big.run,
     "messy": messy.run,
+    "matching": matching.run,
     "judgements": judgements.run,
     "search": search.run,
     "accuracy": accuracy.run,
@@ -37,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--sets", metavar="A,B", help="use only these sets")
     add("--cap", type=float, default=120, help="seconds allowed for one fit (default: 120)")
     add("--metric-learn", metavar="PYTHON", help="an interpreter that has metric-learn")
-    add("--plot", type=Path, metavar="FILE", help="draw peers, messy or judgements")
+    add("--plot", type=Path, metavar="FILE", help="draw peers, big, messy or judgements")
     args = parser.parse_args(argv)
     if args.cap <= 0:
         parser.error(f"--cap must be above 0; got {args.cap}")

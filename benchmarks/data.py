@@ -26,6 +26,8 @@ WIDE = ("orl", "yale", "colon", "madelon")
 REGRESSION = ("housing", "kin8nm", "cpuact", "abalone", "puma32h", "pol", "diabetes")
 GROUPED = ("mice", "frogs", "musk1")
 MULTILABEL = ("emotions", "scene")
+BIG = ("flights", "counties", "stops", "wages", "movies", "fashion", "cities")
+RECORDS = ("products", "firms", "cities")
 
 SHIPPED: dict[str, Callable[[], tuple[np.ndarray, np.ndarray]]] = {
     "iris": partial(datasets.load_iris, return_X_y=True),
@@ -129,6 +131,20 @@ class Catalog:
                 yield Dataset(name, *SHIPPED[name]())
             elif fetched := fetch(name):
                 yield fetched
+
+    def arrays(self, names: Iterable[str]) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+        """Do the same for sets that only a folder has, and yield each file's arrays as they are."""
+        for name in names:
+            if name in self.names and name in self.files:
+                with np.load(self.files[name]) as file:
+                    yield name, dict(file)
+            else:
+                print(f"skipping {name}: see --data and --sets", file=sys.stderr)
+
+
+def lines_of(text: np.ndarray) -> list[str]:
+    """Read an array of UTF-8 bytes."""
+    return text.tobytes().decode().split("\n")
 
 
 def blobs(n: int, d: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:

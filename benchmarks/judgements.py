@@ -18,14 +18,13 @@ from benchmarks.measure import (
     Settings,
     error,
     maps_apart,
-    missed_matches,
     missed_precision,
     progress,
     table,
     unlearned,
 )
 from benchmarks.methods import as_pairs
-from benchmarks.ways import WAYS, mined, random_triplets
+from benchmarks.ways import WAYS, random_triplets
 
 COUNTS = (10, 30, 100, 300, 1000, 3000)
 JUDGED = ("crabs", "penguins", "wine", "wdbc", "heart", "vehicle", "satimage", "digits")
@@ -116,17 +115,6 @@ def by_way(catalog: Catalog, loss: Callable[[Fold], float]) -> Iterator[list[Any
         yield [name, nothing.mean(), *ours.mean(axis=0), np.max(ours - nothing[:, None])]
 
 
-def embeddings(catalog: Catalog) -> Iterator[list[Any]]:
-    for data in catalog.each(["banking77", "django"]):
-        progress(f"{data.name}: mined negatives")
-        train, test = np.flatnonzero(data.split == 0), np.flatnonzero(data.split == 1)
-        if data.name == "banking77":  # its rows are sorted by class; django's queries come first
-            test = np.random.default_rng(0).permutation(test)
-        fold = data.fold(train, test)
-        losses = our_losses(*mined(fold), missed_matches)
-        yield [data.name, unlearned([fold], missed_matches), *losses]
-
-
 def run(catalog: Catalog, settings: Settings) -> None:
     """given triplets and pairs beside ITML, and each way of making them"""
     with threadpool_limits(1):
@@ -134,4 +122,3 @@ def run(catalog: Catalog, settings: Settings) -> None:
         head = ["", NOTHING, *OURS]
         for title, loss in ("5-NN error in %", error), ("search loss", missed_precision):
             table(f"Tables: mean {title}", [*head, "Most harm to a set"], by_way(catalog, loss))
-        table("Mined negatives: 100 less the mean average precision", head, embeddings(catalog))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.data import LARGE, MULTILABEL, REGRESSION, SMALL, Catalog, Dataset
+from benchmarks.data import LARGE, MULTILABEL, RECORDS, REGRESSION, SMALL, Catalog, Dataset
 from benchmarks.measure import Result, Settings, apart, digits, euclidean, here, progress, table
 
 OURS = ["ldmlt.fit", "smml.fit"]
@@ -30,7 +30,8 @@ def compare(data: Dataset, methods: list[str], settings: Settings, seeds: int) -
 def quick(catalog: Catalog, settings: Settings) -> None:
     """Both modules beside Euclidean and NCA, on every set at hand."""
     rows, results = [], []
-    for data in catalog.each(n for n in catalog.names if n not in REGRESSION + MULTILABEL):
+    other_jobs = REGRESSION + MULTILABEL + RECORDS
+    for data in catalog.each(name for name in catalog.names if name not in other_jobs):
         results.append(compare(data, [NCA, *OURS], settings, seeds=1))
         plain, *others = results[-1].values()
         cells = [r.failure or f"{r.error:.2f} ({digits(r.seconds)} s)" for r in others]

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 pytest.importorskip("sklearn")
 
 import bench  # noqa: E402
-from benchmarks import compare, convex, data, measure, methods, papers, search, spoiled, ways  # noqa: E402
+from benchmarks import big, compare, convex, data, measure, methods, papers, search, spoiled, ways  # noqa: E402
 from conftest import hidden_classes, nn_error  # noqa: E402
 
 
@@ -106,9 +107,8 @@ def test_judgements_scores_each_count_and_each_way_and_draws(tmp_path, capsys, r
     X = rng.normal(size=(600, 20))
     X[:, 0] = y + 0.2 * X[:, 0]
     np.savez(tmp_path / "vehicle.npz", X=X, y=y)
-    np.savez(tmp_path / "django.npz", X=X, y=y, split=np.arange(600) >= 400)
     options = ["--metric-learn", str(tmp_path / "none"), "--plot", str(tmp_path / "plot.png")]
-    bench.main(["judgements", "--data", str(tmp_path), "--sets", "vehicle,django", *options])
+    bench.main(["judgements", "--data", str(tmp_path), "--sets", "vehicle", *options])
     out = capsys.readouterr().out
 
     def row(name):
@@ -116,12 +116,53 @@ def test_judgements_scores_each_count_and_each_way_and_draws(tmp_path, capsys, r
 
     for name in ("ldmlt.fit_triplets", "smml.fit_pairs"):
         assert row(name)[-1] < min(row(name)[0], row("No learning")[-1] / 2)
-    for name in (ways.WAYS.keys() - {"Kinds swapped"}) | {"django"}:
+    for name in ways.WAYS.keys() - {"Kinds swapped"}:
         nothing, *ours = row(name)[:3]
         assert max(ours) < nothing
     nothing, *ours = row("Kinds swapped")[:3]
     assert max(ours) < nothing + 5
     assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_big_scores_each_size_and_draws(tmp_path, monkeypatch, capsys, rng):
+    pytest.importorskip("matplotlib")
+    for name, value in {"NCA_STEPS": (5, 20), "NCA_BATCH": 128, "SEEDS": 1, "CYCLES": (1,)}.items():
+        monkeypatch.setattr(big, name, value)
+    monkeypatch.setattr(big, "NAMES_TESTED", 200)
+    X, y = hidden_classes(n=4500)
+    np.savez(tmp_path / "flights.npz", X=X, y=y)
+    places = np.repeat(rng.choice(list("abcdef"), (300, 8)), 2, axis=0)
+    names = map("".join, np.c_[places, rng.choice(list("uvwxyz"), (600, 5))])
+    text = np.frombuffer("\n".join(names).encode(), np.uint8)
+    np.savez(tmp_path / "cities.npz", text=text, y=np.arange(600) // 2)
+    bench.main(["big", "--data", str(tmp_path), "--plot", str(tmp_path / "plot.png")])
+    out = capsys.readouterr().out
+
+    def losses(method):
+        return np.array(re.findall(rf"\| {method} *\|(.*?)\|(.*?)\|", out), float)
+
+    assert losses("No learning").shape == losses("Minibatch NCA").shape == (3, 2)
+    for method in ("ldmlt.fit", "smml.fit", "ldmlt.fit_stream"):
+        assert np.all(losses(method) < losses("No learning") / 2)
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_matching_scores_records_and_queries_beside_cosine(tmp_path, monkeypatch, capsys, rng):
+    monkeypatch.setattr("benchmarks.matching.DRAWS", 1)
+    y = np.arange(1400) // 2
+    X = rng.normal(size=(700, 20))[y] + np.repeat([0.2, 2], 10) * rng.normal(size=(1400, 20))
+    rows = sparse.csr_array(X)
+    stored = {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+    is_document = np.arange(1400) % 2 == 0
+    np.savez(tmp_path / "products.npz", y=y, embedded=X, is_document=is_document, **stored)
+    bench.main(["matching", "--data", str(tmp_path)])
+    out = capsys.readouterr().out
+    losses = np.array(re.search(r"\| products *\|(.*)\|", out)[1].split("|"), float)
+    assert np.all(losses[2:4] < losses[:2] / 2)
+    rows = re.findall(r"\| (?:batch|mined|random) *\|(.*)\|", out)
+    assert len(rows) == 4
+    for cosine, *ours in (map(float, row.split("|")) for row in rows):
+        assert max(ours) < cosine / 2
 
 
 def test_the_solvers_race_to_one_objective():
