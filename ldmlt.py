@@ -1048,8 +1048,10 @@ def _pieces(n: int, size: int) -> list[slice]:
 
 def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
     """Call a function on each item, on `n_jobs` threads."""
+    if n_jobs == 1:
+        return list(map(function, items))
     with ThreadPoolExecutor(n_jobs) as threads:
-        return list((map if n_jobs == 1 else threads.map)(function, items))
+        return list(threads.map(function, items))
 
 
 def _centre(X: _Array) -> _Array:
@@ -1216,11 +1218,11 @@ def _definite_square(R: _Array) -> _Array:
 def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     """Add a cycle's metric to the mean of all, which evens out the noise of their samples.
 
-    The mean is harmonic, as that has the least LogDet divergence from them. It leans to the later
-    cycles, which have come farther.
+    The mean is harmonic, ``((1 - share) mean^-1 + share F^-1)^-1``, as that has the least LogDet
+    divergence from the metrics. It leans to the later cycles, which have come farther.
     """
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
-    return np.linalg.inv((1 - share) * np.linalg.inv(mean) + share * np.linalg.inv(F))
+    return mean @ np.linalg.solve((1 - share) * F + share * mean, F)
 
 
 # ---- The block step
@@ -1634,8 +1636,8 @@ def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
 
 # ---- The columns' weights in the compressed form
 
-_DIAGONAL_STEPS = 4  # each on a new sample, whose neighbours the earlier ones have improved
-_DIAGONAL_ALPHA = 0.7  # their learning rate
+_DIAGONAL_STEPS = 3  # each on a new sample, whose neighbours the earlier ones have improved
+_DIAGONAL_ALPHA = 0.9  # their learning rate
 _DIAGONAL_FLOOR = 4  # times the mean scatter is added to each, so that a rare word moves little
 _PRODUCT_ROUNDING = 1e-5  # of a distance between wide float32 rows, as a share of a row's own
 
@@ -1651,7 +1653,7 @@ def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
         sums = np.zeros((2, len(weights)))
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             sums += _diagonal_sums(_times_columns(Z[sample.rows], weights), sample, options.n_jobs)
-        Sp, Sq = sums.clip(0)  # rounding may have left one below
+        Sp, Sq = sums
 
         # As in `_block_step`, with the columns as the axes.
         Sp *= Sq.sum() / (Sp.sum() + _NEGLIGIBLE)
@@ -1665,20 +1667,16 @@ def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
 def _diagonal_sums(E: Any, sample: _Sample, n_jobs: int) -> _Array:
     """Return the diagonals of Sp and Sq, for the near triplets among a sample's rows E."""
     D = _wide_pairwise(E, E)
-    n = len(D)
     noise = _PRODUCT_ROUNDING * (E * E).sum(axis=1)
-    anchors, near = _search(partial(D.take, axis=1), noise, sample, np.arange(n), n_jobs)
+    anchors, near = _search(partial(D.take, axis=1), noise, sample, np.arange(len(D)), n_jobs)
     weights, _ = _weigh_triplets(_floats(D[anchors, near]), near != anchors)
 
-    # Link each anchor to its near rows. With L the links' Laplacian, the sum is E' L E.
-    sums = []
-    for kind in _SIMILAR, _DISSIMILAR:
-        ends = np.tile(anchors, _NEIGHBOURS), near[kind].ravel()
-        links = sparse.csr_array((weights[kind].ravel(), ends), (n, n), np.float32)
-        links += links.T
-        L = _sparse_diagonal(links.sum(axis=1)) - links
-        sums.append((E * (L @ E)).sum(axis=0))
-    return np.array(sums)
+    own = E[anchors]
+    sums = np.zeros((2, E.shape[1]))
+    for kind, nth in np.ndindex(2, _NEIGHBOURS):
+        differences = own - E[near[kind, nth]]
+        sums[kind] += _product((differences**2).T, weights[kind, nth])
+    return sums
 
 
 # ---- Given triplets
@@ -2108,7 +2106,7 @@ def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
 def _times_columns(Z: Any, factors: _Array) -> Any:
     """Multiply each column by its factor. A dense Z is overwritten, to save memory."""
     if sparse.issparse(Z):
-        return Z @ _sparse_diagonal(factors)
+        return (Z @ _sparse_diagonal(factors)).sorted_indices()  # which subtract faster
     Z *= factors
     return Z
 

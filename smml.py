@@ -708,8 +708,10 @@ def _pieces(n: int, size: int) -> list[slice]:
 
 def _map(function: Callable[[Any], Any], items: list[Any], n_jobs: int) -> list[Any]:
     """Call a function on each item, on `n_jobs` threads."""
+    if n_jobs == 1:
+        return list(map(function, items))
     with ThreadPoolExecutor(n_jobs) as threads:
-        return list((map if n_jobs == 1 else threads.map)(function, items))
+        return list(threads.map(function, items))
 
 
 def _centre(X: _Array) -> _Array:
@@ -935,11 +937,11 @@ def _definite_square(R: _Array) -> _Array:
 def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     """Add a cycle's metric to the mean of all, which evens out the noise of their samples.
 
-    The mean is harmonic, as that has the least LogDet divergence from them. It leans to the later
-    cycles, which have come farther.
+    The mean is harmonic, ``((1 - share) mean^-1 + share F^-1)^-1``, as that has the least LogDet
+    divergence from the metrics. It leans to the later cycles, which have come farther.
     """
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
-    return np.linalg.inv((1 - share) * np.linalg.inv(mean) + share * np.linalg.inv(F))
+    return mean @ np.linalg.solve((1 - share) * F + share * mean, F)
 
 
 # ---- Problems (3) and (7), with any regulariser
