@@ -1636,8 +1636,8 @@ def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
 
 # ---- The columns' weights in the compressed form
 
-_DIAGONAL_STEPS = 3  # each on a new sample, whose neighbours the earlier ones have improved
-_DIAGONAL_ALPHA = 0.9  # their learning rate
+_DIAGONAL_STEPS = 4  # each on a new sample, whose neighbours the earlier ones have improved
+_DIAGONAL_ALPHA = 0.7  # their learning rate
 _DIAGONAL_FLOOR = 4  # times the mean scatter is added to each, so that a rare word moves little
 _PRODUCT_ROUNDING = 1e-5  # of a distance between wide float32 rows, as a share of a row's own
 

@@ -192,12 +192,12 @@ def test_the_compressed_forms_weights_are_naive_steps_on_the_diagonal(container,
     X = rng.normal(size=(60, 5)) + np.outer(y, [1.5, 0.5, 0, 0, 0])
     X /= X.std(axis=0)
     squared_weights = np.ones(5)
-    for _ in range(3):
+    for _ in range(4):
         E = X * np.sqrt(squared_weights)
         Sp, Sq = map(np.diagonal, naive_scatters(E, naive_block(E, y), anchor_unit))
         Sp = Sp * Sq.sum() / Sp.sum()
         S = (Sp + Sq) / 2
-        squared_weights *= np.exp(0.9 * (Sq - Sp) / (S + 4 * S.mean()))
+        squared_weights *= np.exp(0.7 * (Sq - Sp) / (S + 4 * S.mean()))
     assert_allclose(ldmlt.fit_compressed(container(X), y).scale ** -2, squared_weights, rtol=1e-3)
     assert squared_weights[0] > 1.3
 
