@@ -1160,15 +1160,16 @@ def _cycles(Y: _Array, labels: _Labels, due: int, options: _Options, share: floa
 
     The cycles start from I, and go on for as long as the caller asks. Their samples have a
     `share` of the usual size, and later ones grow. Far beyond the `due` number, the cycles would
-    learn the noise of the rows. So from there on they all start from the same metric.
+    learn the noise of the rows. So from there on they all start from one metric, the mean by then.
     """
     rng = options.rng
     F = mean = np.eye(Y.shape[1])
     size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(F)))
     most_moves = due**2 // _LEAST_CYCLES  # few rows bear no more than their due, and many far more
     for cycle in itertools.count(1):
-        if cycle <= most_moves:
-            R = np.linalg.cholesky(F)
+        if cycle == most_moves:
+            last_start = mean
+        R = np.linalg.cholesky(F if cycle <= most_moves else last_start)
         blocks = []
         for sample in labels.samples(size, rng, options.strategy, _growth(cycle)):
             E = _product(Y[sample.rows], R)

@@ -162,16 +162,19 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     X[:, 0] += 1.5 * y
     X[3] = X[0] + 0.001  # a near copy
     start = np.eye(d) + 0.3 * (1 - np.eye(d))
-    metrics, inverses = [start], 0
+    M, inverses, total, means = start, 0, 0, [start]
     for cycle in range(1, CYCLES + 2):
-        M = metrics[min(cycle, CYCLES) - 1]  # on so few rows, a further cycle moves no farther
+        if cycle > CYCLES:  # on so few rows, a further cycle moves no farther
+            M = means[CYCLES - 1]
         block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
         for _ in range(STEPS):
             M = naive_block_step(M, X, block, alpha)
-        metrics.append(M)
-        inverses += np.prod(np.arange(cycle, cycle + RECENCY - 1)) * np.linalg.inv(M)
+        weight = np.prod(np.arange(cycle, cycle + RECENCY - 1))
+        inverses += weight * np.linalg.inv(M)
+        total += weight
+        means.append(np.linalg.inv(inverses / total))
     got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=CYCLES + 1, strength=1)
-    assert_allclose(shape_of(got), shape_of(np.linalg.inv(inverses)), atol=2e-4)
+    assert_allclose(shape_of(got), shape_of(means[-1]), atol=2e-4)
     assert np.abs(shape_of(got) - shape_of(start)).max() > 0.005
 
 
