@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.6.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.7.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -88,7 +88,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
