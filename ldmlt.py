@@ -2639,9 +2639,8 @@ def _is_missing(item: Any) -> bool:
 
 def _encode(y: _Array) -> _Array:
     """Number classes in order of appearance, so that their names cannot matter."""
-    codes: dict[Any, int] = defaultdict(
-        itertools.count().__next__
-    )  # a new name gets the next number
+    next_number = itertools.count().__next__  # which a new name gets
+    codes: dict[Any, int] = defaultdict(next_number)
     return np.fromiter(map(codes.__getitem__, y.tolist()), int)
 
 
