@@ -372,8 +372,9 @@ def solve(
     rank : int, optional
         p, lowered to d if it is larger; d by default.
     solver : {"batch", "online"}
-        "batch" takes all pairs at once, and is exact. "online" is section 3.3, a pair at a
-        time. It solves problem (3) only, and may stop 10% above its optimum, or 20% in blocks.
+        "batch" takes all pairs at once, and at full rank finds the optimum. "online" is section
+        3.3, a pair at a time. It solves problem (3) only, and stops short of the optimum: usually
+        by 1%, but by 20% or more in blocks or at a large gamma.
     loss : {"squared_hinge", "hinge"}
         Problem (3) with its slacks eliminated, or problem (7).
     regularizer : {"frobenius", "logdet", "trace"} or callable

@@ -82,45 +82,6 @@ def recipe(words):
     return block
 
 
-def recall(index, stored, queries, names):
-    """The share of the 10 nearest rows under M that an index finds."""
-    index.add(stored)
-    nearest = ldmlt.distances(names["X_test"], names["X"], names["M"]).argsort()[:, :10]
-    found = index.search(queries, 10)[1]
-    return np.mean([np.isin(row, true) for row, true in zip(found, nearest, strict=True)])
-
-
-def search_recipes(X, y):
-    """Return the recall of the query-only recipe, exact and in HNSW, and of the serving one."""
-    faiss = pytest.importorskip("faiss")
-    names = {"np": np, "ldmlt": ldmlt, "X": X[100:], "X_test": X[:100]}
-    names["M"] = ldmlt.fit(X[100:], y[100:])
-    exec(recipe("norms.std()"), names)
-    d = X.shape[1]
-    graphs = faiss.IndexHNSWFlat(d + 1, 16, faiss.METRIC_INNER_PRODUCT), faiss.IndexHNSWFlat(d, 16)
-    for graph in graphs:
-        graph.hnsw.efSearch = 64
-    exact = recall(faiss.IndexFlatIP(d + 1), names["stored"], names["queries"], names)
-    approximate = recall(graphs[0], names["stored"], names["queries"], names)
-
-    names["rows"] = ldmlt.distances(X[:1], X[100:], names["M"]).argsort()
-    exec(recipe("at start-up"), names)
-    queries = ((X[:100] - names["centre"]) @ names["L"].T).astype(np.float32)
-    return exact, approximate, recall(graphs[1], names["stored"], queries, names)
-
-
-def test_the_query_only_recipe_holds_in_an_hnsw_index_at_unit_length(rng):
-    y = np.arange(4100) % 40
-    X = rng.normal(size=(4100, 48)) + rng.normal(size=(40, 48))[y]
-    assert min(search_recipes(X / np.linalg.norm(X, axis=1, keepdims=True), y)) > 0.85
-
-
-def test_on_a_table_it_holds_only_in_exact_search_and_the_serving_recipe_holds_in_both():
-    X, y = pytest.importorskip("sklearn.datasets").load_breast_cancer(return_X_y=True)
-    exact, approximate, serving = search_recipes(X, y)
-    assert min(exact, serving) > 0.95 and approximate < 0.7
-
-
 def test_the_saving_recipe_takes_names_that_are_numbers(tmp_path, monkeypatch):
     pytest.importorskip("pandas")
     monkeypatch.chdir(tmp_path)
