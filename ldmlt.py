@@ -212,9 +212,10 @@ def fit(
         The power to which all that was learned is raised, relative to the start: 0 is no
         learning, and 1 the metric as learned. That is the default with the paper's strategies.
         "nearest" and "ranking" by default keep the columns' weights whole, and let a check on
-        held-out rows choose a power for the rest; a UserWarning says if that is 0. An `init`
-        comes back unchanged unless those rows gain. If the rows are too few to hold any out, the
-        power is 0.4, or less with an `init`.
+        held-out rows choose a power for the rest; a UserWarning says if that is 0. From 25 rows
+        for each column on, the power lies between that choice and 1. An `init` comes back
+        unchanged unless those rows gain. If the rows are too few to hold any out, the power is
+        0.4, or less with an `init`.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
@@ -1159,13 +1160,14 @@ def _cycles(Y: _Array, labels: _Labels, due: int, options: _Options, share: floa
     """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
 
     The cycles start from I, and go on for as long as the caller asks. Their samples have a
-    `share` of the usual size, and later ones grow. Far beyond the `due` number, the cycles would
-    learn the noise of the rows. So from there on they all start from one metric, the mean by then.
+    `share` of the usual size, and later ones grow. Each starts from the last one's metric, but only
+    for about n / 4d moves, after which that would fit the noise of the rows. Any further cycles
+    all start from one metric, the mean before the last move.
     """
     rng = options.rng
-    F = mean = np.eye(Y.shape[1])
+    F = mean = last_start = np.eye(Y.shape[1])
     size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(F)))
-    most_moves = due**2 // _LEAST_CYCLES  # few rows bear no more than their due, and many far more
+    most_moves = due**2 // _LEAST_CYCLES  # as `due`, the default count, is the root of n / d
     for cycle in itertools.count(1):
         if cycle == most_moves:
             last_start = mean
@@ -1223,7 +1225,8 @@ def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     divergence from the metrics. It leans to the later cycles, which have come farther.
     """
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
-    return mean @ np.linalg.solve((1 - share) * F + share * mean, F)
+    mixed = (1 - share) * F + share * mean  # the bracket above is F^-1 mixed mean^-1
+    return mean @ np.linalg.solve(mixed, F)
 
 
 # ---- The block step
@@ -1371,7 +1374,10 @@ def _checked_power(
     # An `init` stays unless the queries gain, or a chain of warm starts would drift by chance.
     best = _best_power(losses, usual=0 if is_resumed else 1)
     power = _POWERS[best]
-    if not is_resumed:  # the check has made only the first cycles, so it rules only their part
+
+    # The check has made only the first cycles, which on a large table can lose before later ones
+    # gain. So its choice holds only for their part of the fit, and the other part keeps power 1.
+    if not is_resumed:
         part = _LEAST_CYCLES / due
         power = part * power + (1 - part)
     loss = losses.mean(axis=0)
@@ -1526,6 +1532,7 @@ def _levels(target: _Array) -> _Array:
 
 _POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
 _POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
+_MOST_LEAD = 4  # times the rest of its class that one group may have in the pool
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
@@ -1547,7 +1554,8 @@ def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
     _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
     own = sizes[part]  # the rows that share each row's class and group
     rest = np.bincount(classes)[classes] - own
-    rows = np.flatnonzero((rest == 0) | (rng.random(n) * own < _HAND * rest))
+    chance_to_stay = np.where(rest == 0, 1, _MOST_LEAD * rest / own)
+    rows = np.flatnonzero(rng.random(n) < chance_to_stay)
     return rows[_draw(classes[rows], _pool_size(X), rng)]
 
 

@@ -179,9 +179,10 @@ def fit(
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. With many
-        rows for each column, it first moves M0 in up to 28 short rounds. "random" is section 4:
-        900 random pairs, a random start, and as targets the 1st and 99th percentile of the
-        distances among at most 1,000 rows.
+        rows for each column, it first moves M0 in up to 28 short rounds: at most half of
+        `max_iter`, and none if `regularizer` is a function. "random" is section 4: 900 random
+        pairs, a random start, and as targets the 1st and 99th percentile of the distances among
+        at most 1,000 rows.
     gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
         distances are divided by a typical one, and gamma is multiplied by d / pairs. By
@@ -828,6 +829,9 @@ def _nearest_rounds(
     d = E.shape[1]
     method = options.method._replace(regularizer=_REGULARIZERS["frobenius"])  # keeps w near 1
     count = _cycle_count(labels.classes, d) - _LEAST_CYCLES  # `_picking_rounds` stands in for those
+    count = min(count, options.max_iter // 2)  # and gets at least half of the rounds
+    if options.method.regularizer not in _REGULARIZERS.values():
+        count = 0  # a caller's own may bound w, which only means something from the caller's M0
     M0 = mean = np.eye(d)
     for cycle in range(1, count + 1):
         R = np.linalg.cholesky(M0)
@@ -942,7 +946,8 @@ def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     divergence from the metrics. It leans to the later cycles, which have come farther.
     """
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
-    return mean @ np.linalg.solve((1 - share) * F + share * mean, F)
+    mixed = (1 - share) * F + share * mean  # the bracket above is F^-1 mixed mean^-1
+    return mean @ np.linalg.solve(mixed, F)
 
 
 # ---- Problems (3) and (7), with any regulariser
@@ -1229,6 +1234,7 @@ def _rounding(A: _Array) -> float:
 
 _POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
 _POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
+_MOST_LEAD = 4  # times the rest of its class that one group may have in the pool
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
 _WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
@@ -1250,7 +1256,8 @@ def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
     _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
     own = sizes[part]  # the rows that share each row's class and group
     rest = np.bincount(classes)[classes] - own
-    rows = np.flatnonzero((rest == 0) | (rng.random(n) * own < _HAND * rest))
+    chance_to_stay = np.where(rest == 0, 1, _MOST_LEAD * rest / own)
+    rows = np.flatnonzero(rng.random(n) < chance_to_stay)
     return rows[_draw(classes[rows], _pool_size(X), rng)]
 
 
@@ -2373,7 +2380,8 @@ def _check_signs(labels: Any, name: str, m: int) -> _Array:
 def _check_targets(targets: Any, sign: _Array) -> _Array:
     """Return one target for each pair."""
     b = _check_array(targets, "targets").astype(float)
-    if b.shape == (2,) and (isinstance(targets, tuple) or len(sign) != 2):
+    is_one_a_pair = len(sign) == 2 and not isinstance(targets, tuple)  # if there are two numbers
+    if b.shape == (2,) and not is_one_a_pair:
         b = np.where(sign > 0, b[0], b[1])
     allowed = f"(near, far), or of length {len(sign)} with one for each pair"
     _require(b.shape == sign.shape, "targets", allowed, b.shape or targets)

@@ -75,11 +75,11 @@ def cells_of(table: pd.DataFrame) -> pd.DataFrame:
     return table.rename(columns=text_of)
 
 
-def read_numbers(column: pd.Series, other_remedy: str = "") -> pd.Series:
+def read_numbers(column: pd.Series, other_remedy: str = "", has_commas: bool = False) -> pd.Series:
     """Return floats, or name the first cell that is neither a finite number nor a gap."""
     if not pd.api.types.is_numeric_dtype(column):
         text = each(category_of, column)
-        if text.str.contains(COMMAS_PART_THOUSANDS).any():
+        if has_commas or text.str.contains(COMMAS_PART_THOUSANDS).any():
             text = text.mask(text.str.fullmatch(WITH_THOUSANDS), text.str.replace(",", ""))
         column = text.mask(text == "")
     numbers = pd.to_numeric(column, errors="coerce").astype(float)
@@ -137,6 +137,10 @@ class CellReader(BaseEstimator):
             name: each(category_of, cells[name]).value_counts(sort=False)  # as they come
             for name in self.categorical
         }
+        self.has_commas_ = {  # between thousands; a single new row may not show that
+            name: cells[name].astype(str).str.fullmatch(WITH_THOUSANDS).any()
+            for name in self.columns
+        }
         return self
 
     def transform(self, X: pd.DataFrame) -> np.ndarray:
@@ -148,7 +152,7 @@ class CellReader(BaseEstimator):
             if name in self.categorical:
                 features.append(read_categories(cells[name], self.counts_[name]))
             else:
-                features.append(read_numbers(cells[name]))
+                features.append(read_numbers(cells[name], has_commas=self.has_commas_[name]))
         return np.column_stack(features)
 
 

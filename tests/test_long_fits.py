@@ -86,3 +86,15 @@ def test_a_long_fit_leaves_dependent_columns_a_semidefinite_metric(fit, max_iter
     least = np.linalg.eigvalsh(M / root / root[:, None])[0]
     assert least > (1e-13 if fit is ldmlt.fit else -1e-13)
     assert nn_error(X[:1000], y[:1000], M) < 0.1
+
+
+def test_a_callers_own_regularizer_keeps_smml_near_its_init():
+    def stiff(w):
+        return 1e9 * np.sum((w - 1) ** 2), 2e9 * (w - 1)
+
+    assert np.linalg.cond(smml.fit(*ledger(5000), init=np.eye(6), regularizer=stiff)) < 1.1
+
+
+def test_a_short_smml_fit_still_reaches_the_callers_problem():
+    M = smml.fit(*ledger(5000), regularizer="trace", gamma=10, max_iter=20)
+    assert len(smml.components(M)) < 6
