@@ -1138,7 +1138,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
 
     # From here on the start is the identity, and a metric is a plain matrix F on Y.
-    due = _cycle_count(classes, Y.shape[1])
+    due = _cycle_count(classes, X.shape[1])  # all columns count: U was fitted to these rows too
     power = 1.0  # of F alone; a caller's strength raises the columns' weights too
     if options.strength is None:
         power = _checked_power(Y, labels, due, start.R is not None, options)
@@ -1200,7 +1200,7 @@ _RECENCY = 4  # the last cycle counts about this many times as much as in a plai
 def _cycle_count(classes: _Array, d: int) -> int:
     """Return how many cycles some rows can bear before the metric fits their noise.
 
-    That grows as the root of the rows for each direction. A row with no classmate does not count.
+    That grows as the root of the rows for each column. A row with no classmate does not count.
     """
     sizes = np.bincount(classes)
     rows = sizes[sizes > 1].sum()
@@ -1646,8 +1646,7 @@ def _inside_gain(Z: Any, Y: _Array, F: _Array) -> float:
 # ---- The columns' weights in the compressed form
 
 _DIAGONAL_STEPS = 4  # each on a new sample, whose neighbours the earlier ones have improved
-_DIAGONAL_ALPHA = 0.7  # their learning rate
-_DIAGONAL_FLOOR = 4  # times the mean scatter is added to each, so that a rare word moves little
+_DIAGONAL_FLOOR = 2  # times the mean scatter is added to each, so that a rare word moves little
 _PRODUCT_ROUNDING = 1e-5  # of a distance between wide float32 rows, as a share of a row's own
 
 
@@ -1669,7 +1668,7 @@ def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
         scatter = (Sp + Sq) / 2
         mean_scatter = scatter.sum() / max(np.count_nonzero(scatter), 1)  # of the columns in use
         G = (Sp - Sq) / (scatter + _DIAGONAL_FLOOR * mean_scatter + _NEGLIGIBLE)
-        weights *= np.exp(-_DIAGONAL_ALPHA * G / 2)  # they are the root of the metric
+        weights *= np.exp(-_ALPHA * G / 2)  # they are the root of the metric
     return weights
 
 

@@ -813,12 +813,13 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
         return _in_callers_units(start, options, *_cut(U, w, E, p))
 
     gamma = options.gamma or _NEAREST_GAMMA / X.shape[1] ** 1.5
-    rounds = _nearest_rounds(E, labels, gamma * X.shape[1], p, options)
+    due = _cycle_count(labels.classes, X.shape[1])
+    rounds = _nearest_rounds(E, labels, due, gamma * X.shape[1], p, options)
     return result(*_run(rounds, result, options))
 
 
 def _nearest_rounds(
-    E: _Array, labels: _Labels, total_gamma: float, p: int, options: _Options
+    E: _Array, labels: _Labels, due: int, total_gamma: float, p: int, options: _Options
 ) -> _Rounds:
     """Move M0 for as many cycles as the rows can bear, and solve the caller's problem from there.
 
@@ -828,7 +829,7 @@ def _nearest_rounds(
     """
     d = E.shape[1]
     method = options.method._replace(regularizer=_REGULARIZERS["frobenius"])  # keeps w near 1
-    count = _cycle_count(labels.classes, d) - _LEAST_CYCLES  # `_picking_rounds` stands in for those
+    count = due - _LEAST_CYCLES  # `_picking_rounds` stands in for those
     count = min(count, options.max_iter // 2)  # and gets at least half of the rounds
     if options.method.regularizer not in _REGULARIZERS.values():
         count = 0  # a caller's own may bound w, which only means something from the caller's M0
@@ -921,7 +922,7 @@ _RECENCY = 4  # the last cycle counts about this many times as much as in a plai
 def _cycle_count(classes: _Array, d: int) -> int:
     """Return how many cycles some rows can bear before the metric fits their noise.
 
-    That grows as the root of the rows for each direction. A row with no classmate does not count.
+    That grows as the root of the rows for each column. A row with no classmate does not count.
     """
     sizes = np.bincount(classes)
     rows = sizes[sizes > 1].sum()

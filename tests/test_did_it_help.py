@@ -702,3 +702,15 @@ def test_the_command_works_with_the_files_that_the_manual_names(noise, tmp_path)
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     report = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
     assert "learned metric" in report
+
+
+def test_a_saved_model_reads_one_new_amount_as_its_table_wrote_them(script, rng):
+    import joblib
+
+    amounts = rng.choice([250_000, 900_000, 1_400_000], 90) + rng.integers(50_000, size=90)
+    table = pd.DataFrame(
+        {"price": [f"{amount:,}" for amount in amounts], "size": amounts > 500_000}
+    )
+    script.did_it_help(table.assign(noise=rng.normal(size=90)), "size", save="model.joblib")
+    new = pd.DataFrame({"price": ["260,000"], "noise": [0.0]})
+    assert str(joblib.load("model.joblib").predict(new)[0]) == "False"

@@ -200,7 +200,7 @@ def test_the_compressed_forms_weights_are_naive_steps_on_the_diagonal(container,
         Sp, Sq = map(np.diagonal, naive_scatters(E, naive_block(E, y), anchor_unit))
         Sp = Sp * Sq.sum() / Sp.sum()
         S = (Sp + Sq) / 2
-        squared_weights *= np.exp(0.7 * (Sq - Sp) / (S + 4 * S.mean()))
+        squared_weights *= np.exp(0.5 * (Sq - Sp) / (S + 2 * S.mean()))
     assert_allclose(ldmlt.fit_compressed(container(X), y).scale ** -2, squared_weights, rtol=1e-3)
     assert squared_weights[0] > 1.3
 

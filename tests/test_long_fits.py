@@ -98,3 +98,10 @@ def test_a_callers_own_regularizer_keeps_smml_near_its_init():
 def test_a_short_smml_fit_still_reaches_the_callers_problem():
     M = smml.fit(*ledger(5000), regularizer="trace", gamma=10, max_iter=20)
     assert len(smml.components(M)) < 6
+
+
+def test_a_low_rank_does_not_lengthen_a_fit_to_wide_rows():
+    X, y = hidden_classes(2000, 200)
+    cycles = []
+    ldmlt.fit_compressed(X, y, rank=2, callback=cycles.append)
+    assert len(cycles) == 4
