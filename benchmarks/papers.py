@@ -11,7 +11,7 @@ from sklearn.model_selection import train_test_split
 
 import ldmlt
 import smml
-from benchmarks.data import GROUPED, SMALL, Catalog, Dataset, Fold
+from benchmarks.data import GROUPED, RECORDS, SMALL, Catalog, Dataset, Fold
 from benchmarks.measure import (
     Learner,
     Result,
@@ -58,7 +58,7 @@ def figure_5(catalog: Catalog) -> None:
 
 def grouped_studies(catalog: Catalog) -> Iterator[tuple[str, list[Fold]]]:
     """Leave one group out of any set with a few groups; split gfe's videos in time too."""
-    for data in catalog.each(name for name in catalog.files if name not in GROUPED):
+    for data in catalog.each(name for name in catalog.files if name not in GROUPED + RECORDS):
         if data.group is None:
             continue
         folds = [data.fold(data.group != g, data.group == g) for g in np.unique(data.group)]

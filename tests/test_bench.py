@@ -185,6 +185,7 @@ def test_search_gives_a_peer_the_best_of_its_grid(folder, monkeypatch, capsys):
 
 
 def test_any_set_with_groups_gets_the_expression_study(folder, capsys):
+    np.savez(folder / "cities.npz", text=np.zeros(1, np.uint8), y=[0])  # records have no X
     papers.tables_2_and_3(data.Catalog(folder, False, None))
     assert capsys.readouterr().out.count("Confusion in %: mine") == 3
 
