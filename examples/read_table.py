@@ -1,6 +1,7 @@
 """Read a CSV file as people save it, or say what to change. did_it_help.py uses this."""
 
 import csv
+import fileinput
 import io
 import re
 import sys
@@ -15,9 +16,8 @@ import pandas as pd
 GAPS = (
     "|NA|N/A|n/a|<NA>|#NA|#N/A|#N/A N/A|NULL|null|NaN|-NaN|nan|-nan|1.#IND|-1.#IND|1.#QNAN|-1.#QNAN"
 )
-NO_SEPARATOR = "\x1f"  # a control character that no table holds
 FIRST_ROW = 2  # a spreadsheet's number for the row below the header
-SEPARATORS = "\t;|,"  # the comma last, since names and numbers hold it too
+SEPARATORS = "\x1f\t;|,"  # the comma last, since names and numbers hold it too
 SAMPLED_ROWS = 20  # to find the separator
 WHOLE_NUMBER = r"-?(?:0|[1-9]\d*)(?:\.0+)?"  # with no zero in front
 GROUPING = "[. \u00a0\u202f]"  # a point, or a space of some width, between thousands
@@ -42,7 +42,8 @@ def read_table(
     the table as text, and names the columns in which 007 and 250.10 must stay as they are.
     """
     try:
-        text = text_in(path, encoding or "utf-8-sig")
+        with fileinput.hook_compressed(path, "r", encoding=encoding or "utf-8-sig") as file:
+            text = file.read()
         sep = separator_of(text) if sep is None else sep.replace(r"\t", "\t")
         cells = pd.read_csv(
             io.StringIO(text, newline=""),
@@ -68,26 +69,12 @@ def read_table(
     if sep and len(sep) > 1 and '"' in text:
         raise ValueError(f"--sep {sep!r} cannot be used on a file with quotes: give one character")
 
-    cells = aligned(cells, path).astype("string[python]").apply(lambda column: column.str.strip())
+    cells = aligned(cells, path).astype("string[python]")
+    cells = cells.apply(lambda column: column.str.strip("\0").str.strip())  # NULs and spaces pad
     if sep != ",":
         cells = read_decimal_commas(cells)
     codes = codes_among(cells)
     return cells.apply(lambda column: typed(column, holds_codes=column.name in codes))
-
-
-def text_in(path: str | Path, encoding: str) -> str:
-    """Return a file's text. Read as one column, by pandas, it may be compressed."""
-    lines = pd.read_csv(
-        path,
-        sep=NO_SEPARATOR,
-        names=["line"],
-        encoding=encoding,
-        quoting=csv.QUOTE_NONE,
-        dtype=str,
-        na_filter=False,
-        skip_blank_lines=False,
-    )
-    return "\n".join(lines["line"])
 
 
 def separator_of(text: str) -> str | None:

@@ -1,6 +1,8 @@
 """examples/read_table.py, on files as people save them."""
 
+import bz2
 import gzip
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,11 +38,12 @@ def test_none_is_text_and_rows_are_numbered_as_in_a_spreadsheet(read):
     [
         "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n"),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "\x1f"),
         'id, town, kind\n0, Köln, oak\n1, "New York", None\n2, NA, elm\n',
         "id,town,kind\n0,Köln,oak,\n1,New York,None,\n2,NA,elm,\n",
         "id,town,kind\n0,Köln,oak,,\n1,New York,None,,\n2,NA,elm,,\n",
     ],
-    ids=["spreadsheet", "tabs", "spaces", "last comma", "two last commas"],
+    ids=["spreadsheet", "tabs", "unit separators", "spaces", "last comma", "two last commas"],
 )
 def test_other_forms_give_the_clean_table(read, text):
     pd.testing.assert_frame_equal(read(text), read(CLEAN))
@@ -99,9 +102,16 @@ def test_codes_stay_as_they_are_written(read):
     assert table.to_dict("list") == {"a": [7, 250.1], "b": ["007", "250.10"], "c": [7, 8]}
 
 
-def test_a_compressed_file_is_read(read, tmp_path):
-    path = tmp_path / "table.csv.gz"
-    path.write_bytes(gzip.compress(CLEAN.encode()))
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the csv module refuses a NUL")
+def test_cells_that_are_padded_with_nuls_give_the_clean_table(read):
+    padded = "id,town,kind\n0\0,Köln\0\0\0\0,oak\0\n1\0,New York,None\n2\0,NA,elm\0\n"
+    pd.testing.assert_frame_equal(read(padded), read(CLEAN))
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("bz2", bz2.compress)])
+def test_a_compressed_file_is_read(read, tmp_path, suffix, compress):
+    path = tmp_path / f"table.csv.{suffix}"
+    path.write_bytes(compress(CLEAN.encode()))
     pd.testing.assert_frame_equal(__import__("read_table").read_table(path), read(CLEAN))
 
 
