@@ -5,7 +5,7 @@
 
 From Python, call `did_it_help(frame, "diagnosis", "patient")`. Name the group column if a
 subject has several rows: a plain cross-validation flatters such data. It does the same to rows
-in time order, so whole stretches of those are held out.
+in time order, so a table that shows an order is also scored on whole stretches.
 
 To use it elsewhere, copy this file with table_*.py, read_table.py, ldmlt.py and smml.py.
 """
@@ -30,7 +30,7 @@ from sklearn.datasets import load_wine
 from sklearn.pipeline import make_pipeline
 from table_model import MOST_LISTED, NOTHING
 from table_report import conclusion, draw, print_advice, print_scores
-from table_task import KINDS, Task, find_columns, kind_of, task_of
+from table_task import KINDS, ORDERS, Task, find_columns, kind_of, task_of, ways_of
 
 DECISIVE_SCORE = 90  # of one column alone
 
@@ -58,6 +58,7 @@ def did_it_help(
     group: str | None = None,
     *,
     kind: str | None = None,
+    order: str | None = None,
     picture: str | Path = "did_it_help.png",
     drop: str | Iterable[str] = (),
     keep: str | Iterable[str] = (),
@@ -71,13 +72,21 @@ def did_it_help(
     to leave out. `keep` names columns to use although they look like row numbers, names, dates
     or free text. `save` is a file for the neighbour vote that scored best, fitted on all rows.
     That pipeline takes raw rows, and its `known_rows_` holds the rows that it was fitted on.
+
+    `order` is "time", to hold out whole stretches, or "independent", to hold out shuffled rows.
+    By default a table that shows an order is scored both ways, and the stretches give the result.
     """
-    task = task_of(table, label, group, kind, drop, keep)
+    ways = ways_of(task_of(table, label, group, kind, drop, keep), order)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", HUSHED)
-        splits = table_scores.splits_of(task)
-        scores, models = table_scores.try_models(task, splits)
-        summary = table_scores.gains(scores, task.folds)
+        summaries = {}
+        for way, task in ways.items():
+            splits = table_scores.splits_of(task)
+            scores, models = table_scores.try_models(task, splits)
+            summaries[way] = table_scores.gains(scores, task.folds)
+
+        # From here on, the task, the splits and the models are those of the last way.
+        summary = summaries[way]
         metrics = summary.loc[table_scores.LEARNERS[task.kind]]
         best = metrics["gain"].idxmax()  # of the learned metrics
         winner = metrics["score"].idxmax()  # which may be no learning
@@ -87,18 +96,22 @@ def did_it_help(
         alone = table_scores.scores_of_single_columns(task, first_repeat)
         decisive = alone[alone >= DECISIVE_SCORE].nlargest(MOST_LISTED)
 
-        print_scores(task, label, summary)
+        print_scores(task, label, summaries)
         print(f"\nPoints lost when a column is shuffled, under {best}:")
         print(importance.head(MOST_LISTED).round(1).to_string(), end="\n\n")
         print_advice(decisive, label, summary["score"], winner)
         try:
             if save is not None:
                 save_model(task, winner, save)
+                print(
+                    f"Wrote {save}: the neighbour vote with {winner}, which scored best on {way}, "
+                    "and the table's rows."
+                )
             _, test = splits[0]
             views = {name: models[name][0][:-1].transform(task.X[test]) for name in (NOTHING, best)}
             draw(views, pd.Series(task.labels[test], name=label), task.kind, importance, picture)
         finally:  # a file that cannot be written must not cost the verdict
-            print(conclusion(best, summary.loc[best], decisive))
+            print(conclusion(best, pd.concat(summaries).xs(best, level=1), decisive))
     return metrics, importance
 
 
@@ -122,7 +135,6 @@ def save_model(task: Task, name: str, path: str | Path) -> None:
     check = OnLoading(exec, VERSION_CHECK, {"saved_by": sys.version_info[:2]})
     checked_model = OnLoading(operator.getitem, [check, model], 1)
     Path(path).write_bytes(cloudpickle.dumps(checked_model))
-    print(f"Wrote {path}: the neighbour vote with {name}, and the table's rows.")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -131,6 +143,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("label", nargs="?", help="the column of classes, or of a number")
     parser.add_argument("group", nargs="?", help="the column that names each row's subject")
     parser.add_argument("--kind", choices=KINDS, help="how to read the label")
+    parser.add_argument(
+        "--order", choices=ORDERS, help="whether the rows are in time order, or independent"
+    )
     add_list = partial(
         parser.add_argument, nargs="+", action="extend", default=[], metavar="COLUMN"
     )
@@ -160,7 +175,8 @@ def main() -> None:
             table = load_wine(as_frame=True).frame
         else:
             table = read_table(given.csv, given.sep, given.encoding, partial(codes_among, given))
-        options = {name: getattr(given, name) for name in ("group", "kind", "drop", "keep", "save")}
+        names = "group", "kind", "order", "drop", "keep", "save"
+        options = {name: getattr(given, name) for name in names}
         did_it_help(table, given.label or "target", **options)
     except (OSError, ValueError) as problem:
         sys.exit(f"error: {problem}")

@@ -15,9 +15,17 @@ CLEAR_LEAD = 1  # in points
 MOST_SHOWN = 15  # columns in the picture
 SHORT_NAME = " {!s:.30}"  # in the picture; without the space, a legend hides names such as _oak
 COLOURS = 10  # that matplotlib has for classes
+BOTH_WAYS = """
+Rows near each other in the table are more alike than their labels explain, so both ways were tried.
+A metric counts as a help only if both show it. Where they differ:
+- Believe the stretches if the rows are in time order, or come in recordings or batches: shuffling
+  lets a row's neighbours give its label away. If a class is one recording, stretches flatter too.
+- Believe the shuffled rows if each row is a case of its own, and the table was only sorted.
+To run one way alone, give --order time or --order independent. Until then, the stretches give the
+figures below, the picture, any saved model and the scores that the function returns."""
 
 
-def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
+def print_scores(task: Task, label: str, summaries: dict[str, pd.DataFrame]) -> None:
     if task.kind == "classes":
         shares = pd.Series(task.labels, dtype=str).value_counts(normalize=True)
         reading = (
@@ -34,7 +42,11 @@ def print_scores(task: Task, label: str, summary: pd.DataFrame) -> None:
         f"{measure},\nand the gain over no learning with its 95% interval.\n"
         f"The first {len(LEARNERS[task.kind])} rows ask the {NEIGHBOURS} nearest neighbours."
     )
-    print(summary.round(1).to_string(na_rep=""))
+    for way, summary in summaries.items():
+        print(f"\nHolding out {way}:")
+        print(summary.round(1).to_string(na_rep=""))
+    if len(summaries) > 1:
+        print(BOTH_WAYS)
 
 
 def print_advice(decisive: pd.Series, label: str, scores: pd.Series, winner: str) -> None:
@@ -51,15 +63,19 @@ def print_advice(decisive: pd.Series, label: str, scores: pd.Series, winner: str
         )
 
 
-def conclusion(name: str, row: pd.Series, decisive: pd.Series) -> str:
-    """Return the verdict, with what must be quoted beside it."""
-    gain = f"{row['gain']:+.1f} points, between {row['from']:+.1f} and {row['to']:+.1f}."
+def conclusion(name: str, rows: pd.DataFrame, decisive: pd.Series) -> str:
+    """Return the verdict, with what must be quoted beside it. `rows` has one for each way."""
+    gain = ", and ".join(
+        f"{row['gain']:+.1f} points, between {row['from']:+.1f} and {row['to']:+.1f}, on {way}"
+        for way, row in rows.iterrows()
+    )
+    gain += "."
     if len(decisive):
         gain += f" That holds only if {decisive.idxmax()!r} is fair to use:"
         gain += " it nearly gives the label."
-    if row["from"] > 0:
+    if all(rows["from"] > 0):
         return f"A learned metric helps here: {name} changes the score by {gain}"
-    if row["to"] < 0:
+    if all(rows["to"] < 0):
         return f"A learned metric does harm here: at best, {name} changes the score by {gain}"
     return f"These rows do not show that a learned metric helps: {name} gives {gain}"
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 from table_model import (
     MOST_LISTED,
     CellReader,
@@ -19,6 +20,7 @@ from table_model import (
 )
 
 KINDS = ["classes", "number"]
+ORDERS = ["time", "independent"]  # what the user may say of the rows
 FOLDS = 5  # of the cross-validation
 LEAST_GROUPS = 3  # two to learn from, and one to test
 LEAST_ROWS = 20
@@ -30,9 +32,12 @@ LEAST_COUNTED = 20  # fewer different numbers in a sorted column are a feature, 
 LEAST_DIGITS = 7  # of an account number
 EVEN_SPREAD = 0.24  # the least standard deviation of random digits, read as 0.1234567
 LEAST_FULL_LENGTH = 0.75  # the share of account numbers that have lost no zero in front
-STRETCHES = 10  # into which rows in time order are cut
-IN_ORDER = 0.85  # such rows differ from the next by less than this share of the usual difference
 MOST_CLASHES = 7  # where so many equal pairs are expected, one table in a thousand has none
+STRETCHES = 10  # into which rows in time order are cut
+MOST_APART = 50  # rows that are compared, since so many sensors or shops may take turns
+BAND = 5  # rows whose numeric labels are so close that they count as one class
+SLIGHT_LIKENESS = 0.05  # is let pass: sorting by a numeric label leaves some within its bands
+FALSE_ALARMS = 0.005  # about the share of shuffled tables that may seem to be in order
 
 OR_CLASSES = ". Or give --kind classes"
 NUMBER = r"[-+\u2212($€£\s]*\d[\d.,'\s]*(?:e[-+]\d+)?[-)%$€£]?"  # as people write one
@@ -55,8 +60,11 @@ class Task(NamedTuple):
     X: np.ndarray
     y: np.ndarray  # the labels, with classes numbered as they come
     strata: np.ndarray  # what the folds share out evenly: the classes, or nothing
-    groups: np.ndarray | None
-    folds: int
+    groups: np.ndarray | None  # the rows of one group are held out together
+
+    @property
+    def folds(self) -> int:
+        return FOLDS if self.groups is None else min(FOLDS, len(set(self.groups)))
 
 
 # ======== 1. The rows, the label and the groups ============================================
@@ -107,18 +115,12 @@ def task_of(
     groups = None
     if group is not None:
         groups = codes_of(each(text_of, cells[needed[1]]))
-    elif are_in_order(X, y):
-        groups = stretches_of(strata)
-        print(
-            "Neighbouring rows belong together, as in time order, so whole stretches of the table "
-            "are held out. If the order means nothing, shuffle the rows."
-        )
-    folds = FOLDS if groups is None else min(FOLDS, len(set(groups)))
-    if folds < LEAST_GROUPS:
+    task = Task(kind, table[is_known], labels, reader, X, y, strata, groups)
+    if task.folds < LEAST_GROUPS:
         raise ValueError(
-            f"{LEAST_GROUPS} groups are needed, two to learn from and one to test; got {folds}"
+            f"{LEAST_GROUPS} groups are needed, two to learn from and one to test; got {task.folds}"
         )
-    return Task(kind, table[is_known], labels, reader, X, y, strata, groups, folds)
+    return task
 
 
 def find_columns(wanted: str | Iterable[str | None], cells: pd.DataFrame) -> list[str]:
@@ -176,29 +178,6 @@ def check_class_sizes(text: pd.Series) -> None:
             "scores unsteady. Merge them, or delete their rows.",
             file=sys.stderr,
         )
-
-
-def are_in_order(X: np.ndarray, y: np.ndarray) -> bool:
-    """Tell whether the label and some feature both change slowly from one row to the next.
-
-    A row's neighbours in the table would then give its label away. A table that is only sorted by
-    its label does not count, so the steps between rows are compared with those of a sorted one.
-    """
-    ranks = pd.DataFrame(np.column_stack([y, X])).rank().fillna(0)  # column 0 is the label
-    shuffled = ranks.sample(frac=1, random_state=0)
-    orders = ranks, shuffled, shuffled.sort_values(0, kind="stable")
-    as_given, at_random, by_label = (rows.diff().abs().mean() for rows in orders)
-    limit = IN_ORDER - 2 / np.sqrt(len(y))  # a few rows may seem in order by chance
-    return by_label[0] < as_given[0] < limit * at_random[0] and any(as_given < limit * by_label)
-
-
-def stretches_of(strata: np.ndarray) -> np.ndarray:
-    """Cut each class's rows into stretches. Its runs stay whole, unless they are too few."""
-    rows = pd.Series(strata).groupby(strata)
-    equal = STRETCHES * rows.cumcount() // rows.transform("size")
-    runs = np.cumsum(np.diff(strata, prepend=0) != 0)
-    whole = equal.groupby(runs).transform("first")
-    return np.where(whole.groupby(strata).transform("nunique") < LEAST_GROUPS, equal, whole)
 
 
 # ======== 2. The features ==================================================================
@@ -310,3 +289,57 @@ def codes_of(text: pd.Series) -> np.ndarray:
             file=sys.stderr,
         )
     return codes
+
+
+# ======== 3. The order of the rows =========================================================
+
+
+def ways_of(task: Task, order: str | None) -> dict[str, Task]:
+    """Return the task under each way in which its rows are to be held out, by that way's name.
+
+    A file cannot tell time order from a sorted column, so an unexplained order gets both ways.
+    """
+    if order not in [None, *ORDERS]:
+        raise ValueError(f"order must be one of {ORDERS}; got {order!r}")
+    if task.groups is not None:
+        if order:
+            raise ValueError("give a group or an order, not both: each says which rows to hold out")
+        return {"whole groups": task}
+    ways = {}
+    if order != "time":
+        ways["shuffled rows"] = task
+    if order == "time" or (order is None and are_in_order(task)):
+        ways["whole stretches"] = task._replace(groups=stretches_of(task.strata))
+    return ways
+
+
+def are_in_order(task: Task) -> bool:
+    """Tell whether rows near each other in the table are more alike than their labels explain.
+
+    Two rows are alike in a column if both lie above, or both below, what is usual for their labels.
+    """
+    features = pd.DataFrame(task.X, columns=task.reader.columns)
+    for name in task.reader.categorical:  # numbered as they come, they would rise with the row
+        features[name] = pd.util.hash_array(features[name].to_numpy())
+    ranks = features.rank(pct=True)
+    classes = task.y if task.kind == "classes" else stats.rankdata(task.y) // BAND
+    unexplained = ranks - ranks.groupby(classes).transform("mean")
+
+    for apart in range(1, MOST_APART + 1):
+        likeness = unexplained * unexplained.shift(apart)
+        excess = likeness.sum() - SLIGHT_LIKENESS
+        standard_error = (likeness**2).sum() ** 0.5
+        # The columns and distances share the false alarms. Near rows tell most, so they get most.
+        chance = FALSE_ALARMS / (ranks.shape[1] * apart**2)
+        if any(excess > stats.norm.isf(chance) * standard_error):
+            return True
+    return False
+
+
+def stretches_of(strata: np.ndarray) -> np.ndarray:
+    """Cut each class's rows into stretches. Its runs stay whole, unless they are too few."""
+    rows = pd.Series(strata).groupby(strata)
+    equal = STRETCHES * rows.cumcount() // rows.transform("size")
+    runs = np.cumsum(np.diff(strata, prepend=0) != 0)
+    whole = equal.groupby(runs).transform("first")
+    return np.where(whole.groupby(strata).transform("nunique") < LEAST_GROUPS, equal, whole)

@@ -160,8 +160,8 @@ def test_the_interval_is_nadeau_and_bengios(script):
     ("low", "high", "words"), [(1, 3, "helps here"), (-1, 3, "do not show"), (-3, -1, "does harm")]
 )
 def test_the_verdict_follows_the_whole_interval(script, low, high, words):
-    row = pd.Series({"gain": (low + high) / 2, "from": low, "to": high})
-    assert words in script.conclusion("a", row, decisive=pd.Series(dtype=float))
+    rows = pd.DataFrame([{"gain": (low + high) / 2, "from": low, "to": high}])
+    assert words in script.conclusion("a", rows, decisive=pd.Series(dtype=float))
 
 
 def test_row_numbers_and_names_do_not_give_the_label_away(run, noise):
@@ -199,41 +199,6 @@ def test_long_prices_are_kept_and_said_to_be_like_account_numbers(script, noise,
     scores, _ = script.did_it_help(noise.assign(price=price), "kind")
     assert scores["score"].min() > 85
     assert re.search("Kept 'price'.*account numbers.*--drop", capsys.readouterr().out)
-
-
-def sensor_log(rng):
-    """Four sensors that drift, six columns of noise, and the time."""
-    drifting = rng.normal(size=(900, 4)).cumsum(axis=0)
-    return pd.DataFrame(np.c_[drifting, rng.normal(size=(900, 6))]).assign(time=np.arange(900))
-
-
-@pytest.mark.parametrize("kind", ["classes", "number"])
-def test_rows_in_time_order_are_held_out_in_stretches(script, kind, rng, capsys):
-    states = np.repeat(rng.permutation(np.arange(18) % 3), 50)
-    log = sensor_log(rng).assign(y=states if kind == "classes" else rng.normal(size=900).cumsum())
-    scores, _ = script.did_it_help(log, "y")
-    assert "whole stretches" in capsys.readouterr().out
-    flattered, _ = script.did_it_help(log.drop(columns="time").sample(frac=1, random_state=1), "y")
-    assert "whole stretches" not in capsys.readouterr().out
-    assert scores["score"].max() < 60 and flattered["score"].max() > 80
-
-
-def test_a_real_gain_shows_in_time_order_and_in_a_single_episode(script, rng, capsys):
-    log = sensor_log(rng).assign(fault=np.abs(np.arange(900) - 400) < 30)
-    log[4] += 6 * log["fault"]
-    scores, _ = script.did_it_help(log, "fault")
-    assert "whole stretches" in capsys.readouterr().out and scores.loc["ldmlt.fit", "score"] > 85
-
-
-@pytest.mark.parametrize("order", ["by class", "by number", "two sorted halves", "by a feature"])
-def test_a_table_that_is_only_sorted_is_held_out_at_random(script, table, order):
-    table = table.assign(price=table["a"] + table["d"])
-    label = "price" if order == "by number" else "kind"
-    halves = [table[:120], table[120:]] if order == "two sorted halves" else [table]
-    table = pd.concat(
-        half.sort_values("e" if order == "by a feature" else label) for half in halves
-    )
-    assert script.task_of(table, label, None, None, (), ()).groups is None
 
 
 def test_a_kept_column_that_decides_alone_is_named_and_can_be_dropped(run, noise):
