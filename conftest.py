@@ -56,6 +56,13 @@ def nn_error(X, y, M=None):
     return np.mean(y[nearest_rows(X, M)] != y)
 
 
+def vote_error(X, y, X_test, y_test, M):
+    """The error of a vote of 5 neighbours."""
+    E = embedded(np.r_[X, X_test], M)
+    voters = y[cdist(E[len(X) :], E[: len(X)]).argpartition(5)[:, :5]]
+    return np.mean([np.bincount(votes).argmax() for votes in voters] != y_test)
+
+
 def class_triplets(y, m, rng):
     i, j, k = rng.integers(len(y), size=(3, 12 * m))
     return np.column_stack([i, j, k])[(y[i] == y[j]) & (y[i] != y[k]) & (i != j)][:m]

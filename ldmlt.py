@@ -33,8 +33,8 @@ The file has four parts. ``fit(X, y, **PAPER)`` runs part 2. The default `fit` d
 
     1. The public functions.
     2. The paper: Algorithms 1, 2 and 3, on plain arrays. It needs only what stands above part 1.
-    3. Beyond the paper: the block step, which starts from (6) and takes many triplets at
-       once; the check on held-out rows; other kinds of labels; given triplets; streams.
+    3. Beyond the paper: the block step, which starts from (6) and takes many triplets at once;
+       a fit's length, check and start; other kinds of labels; given triplets; streams.
     4. Plumbing: scales, samples, neighbours and input checks.
 
 A section marked "both modules" stands word for word in smml.py too.
@@ -59,10 +59,13 @@ Departures from the paper
        `_algorithm_3` starts as if from c I with a tiny c, where B = (I - M)^-1 M equals M. That
        c cancels from (7), and from the margin test if rho shrinks alike, so it is left out.
     2. B is carried along by equation (7), so no step inverts a matrix.
-    3. A step is skipped if rounding could then break Theorem 1.
+    3. A step is skipped if rounding could then break Theorem 1. If rounding breaks it all the
+       same, `update` warns and returns its start.
     4. `fit_compressed` takes U from a centred, randomised SVD of a sample of the rows.
     5. Algorithm 3's caller stops it: after `max_iter` cycles or, with a `tol`, once tau converges.
-    6. The strategies "nearest", the default, and "ranking" are part 3, not the paper.
+    6. A triplet's rows are drawn among the 5 farthest classmates and the 4 nearest others.
+    7. `PAPER` starts from z-scores, and takes rho's percentiles from at most 1,000 rows.
+    8. The strategies "nearest", the default, and "ranking" are part 3, not the paper.
 """
 
 from __future__ import annotations
@@ -111,7 +114,7 @@ _Array = NDArray[Any]
 _Rng = np.random.Generator
 _Seed = int | _Rng | None
 _Callback = Callable[["_Progress"], object] | None
-_Cycles = Iterator[tuple[_Array, int]]  # after each cycle: the metric, and its number of updates
+_Cycles = Iterator[tuple[Any, int]]  # after each cycle: the metric, and its number of updates
 
 #: ``fit(X, y, **PAPER)`` is the setting of section IV-A, except that it starts from z-scores
 #: (``standardize=False`` undoes that), takes rho's percentiles from at most 1,000 rows, and
@@ -164,6 +167,16 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return njit()
 
 
+def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 _MOST_COLUMNS = 12_000  # of a dense M; a fit on more would not fit a 16 GiB machine
 
 
@@ -191,7 +204,7 @@ def fit(
     max_iter: int | None = None,
     tol: float | None = None,
     init: ArrayLike | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
@@ -209,13 +222,12 @@ def fit(
         The subject, track or document that each row came from. Rows of one group are not
         each other's neighbours, so the metric serves new groups.
     strength : float, optional
-        The power to which all that was learned is raised, relative to the start: 0 is no
-        learning, and 1 the metric as learned. That is the default with the paper's strategies.
-        "nearest" and "ranking" by default keep the columns' weights whole, and let a check on
-        held-out rows choose a power for the rest; a UserWarning says if that is 0. From 25 rows
-        for each column on, the power lies between that choice and 1. An `init` comes back
-        unchanged unless those rows gain. If the rows are too few to hold any out, the power is
-        0.4, or less with an `init`.
+        The power to which all that was learned is raised, relative to the start: 0 is the start,
+        and 1 the metric as learned. That is the default with the paper's strategies. "nearest" and
+        "ranking" by default keep the columns' weights whole, and choose a power for the rest: on
+        a large table by how well the cycles agree, and otherwise on held-out rows. A UserWarning
+        says if little or nothing is kept. An `init` comes back unchanged unless held-out rows
+        gain. If the rows are too few to hold any out, the power is 0.4, or less with an `init`.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
@@ -226,23 +238,25 @@ def fit(
         The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
     max_iter : int, optional
-        The number of cycles: 10 with the paper's strategies. With "nearest" and "ranking" it
-        grows as the root of the rows for each column, from 4 to 32. Fewer save time, and more can
-        gain on a large table. The check's own cycles are not counted.
+        The paper's strategies make this many cycles, 10 by default. For "nearest" and "ranking"
+        it is an upper limit, 32 by default: they end sooner once their cycles stop agreeing, or
+        if the rows are too few to bear more. The check's own cycles are not counted.
     tol : float, optional
         Stop sooner, once a cycle changes the total disorder by at most this share.
     init : (d, d) array_like, optional
         A metric to start from, in the units of X. It replaces `standardize`.
-    standardize : bool
-        Start by rescaling the columns, which makes the result free of their units, rather
-        than from the Euclidean distance. "nearest" and "ranking" then also weigh each
-        column by how clearly it parts the classes.
+    standardize : bool, optional
+        By default the fit starts from the columns rescaled, as they are, or whitened, whichever
+        gives clearly the best neighbours. It then weighs each column by how clearly it parts the
+        classes. True never starts from the columns as they are, so the result is exactly free of
+        their units. False starts from the Euclidean distance, and weighs nothing. The paper's
+        strategies start from z-scores unless it is False.
     n_jobs : int, optional
         Threads for the neighbour search; -1 is every core. It never changes the result.
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
-        Write a line a cycle to stderr, and one on what the held-out rows chose.
+        Write to stderr the start that was chosen, a line a cycle, and the power that is kept.
     callback : callable, optional
         Called after each cycle of the final fit with a named tuple ``(iteration, metric,
         updates)``. Returning True stops the fit.
@@ -275,7 +289,7 @@ def fit_regression(
     max_iter: int | None = None,
     tol: float | None = None,
     init: ArrayLike | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
@@ -305,7 +319,7 @@ def fit_triplets(
     alpha: float | None = None,
     max_iter: int | None = None,
     init: ArrayLike | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
     callback: _Callback = None,
@@ -315,11 +329,14 @@ def fit_triplets(
     `triplets` is (m, 3), and holds row indices of X: the anchor, the similar row, the
     dissimilar row. Where one question has several answers, that of the majority counts, once.
 
-    The fit starts from a closed form, which `init` replaces, and takes `max_iter` block steps on
-    all the triplets. By default that number grows with the similar pairs for each column, up to
-    12. Triplets that look mined for being hard get one step. If even the learned metric leaves
-    their similar rows no nearer than random ones, they may be swapped: the start is returned with
-    a UserWarning, unless you pass a `strength`. The rest is as in `fit`.
+    The fit starts from a closed form, which `init` replaces, and takes `max_iter` block steps. By
+    default that number grows with the similar pairs for each column, up to 12.
+
+    Triplets that look mined for being hard get one step. If their similar pairs join up into
+    classes, all the triplets are drawn anew from those, as `verbose` says; `update` takes yours
+    exactly as given. If even the learned metric leaves their similar rows no nearer than random
+    ones, they may be swapped: the start is returned with a UserWarning, unless you pass a
+    `strength`. The rest is as in `fit`.
     """
     _refuse_sparse(X, "X", _FOR_SPARSE_JUDGEMENTS)
     data = _check_table(X)
@@ -370,15 +387,15 @@ def fit_compressed(
         strategy, strength, alpha, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     labels = _check_y(y, groups, n, strategy)
-    weighs_columns = standardize is None or bool(standardize)
-    if standardize is None:
-        standardize = not sparse.issparse(data)
-    if basis is None and init is None:
-        scale = _scale(data, options) if standardize else np.ones(d)
-        rank = _check_count(rank, "rank")
-        start = _Start(scale, rank=rank, weighs_columns=weighs_columns, is_compressed=True)
+    if basis is not None or init is not None:
+        start = _compressed_start(data, basis, init, options)
+    elif sparse.issparse(data):
+        scale = _sparse_scale(data, options) if standardize else np.ones(d)
+        start = _Start(scale, weighs_columns=standardize is None or bool(standardize))
     else:
-        start = _compressed_start(d, basis, init)
+        start = _standardized(_rescaled_start(data, options), standardize)
+    if start.U is None:
+        start = start._replace(rank=_check_count(rank, "rank"), is_compressed=True)
     return _fit(data, labels, start, options)
 
 
@@ -389,7 +406,7 @@ def fit_stream(
     basis: ArrayLike | None = None,
     alpha: float | None = None,
     init: ArrayLike | CompressedMetric | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
@@ -413,7 +430,7 @@ def fit_stream(
 
     def fit_pool(X: Any, classes: _Array, extremes: _Array, options: _Options) -> Any:
         if is_compressed:
-            start = _compressed_start(X.shape[1], basis, init)
+            start = _compressed_start(X, basis, init, options)
         else:  # a column that is constant in the pool may have varied in other rows
             start = _dense_start(np.vstack([X, extremes]), init, standardize, options)
         return _fit(X, _Labels(classes, _cut_classes, np.arange(len(classes))), start, options)
@@ -490,13 +507,14 @@ def update(M: ArrayLike, X: ArrayLike, triplets: ArrayLike, *, rho: float, alpha
 
     M must lie strictly between 0 and I, and so does the result (Theorem 1). A triplet
     is applied if ``q'Mq - p'Mp < rho``. It is skipped if q is zero, or if the step would
-    bring M within about 1e-10 of I or make it nearly singular.
+    bring M within about 1e-10 of I or make it nearly singular. If rounding spoils the result all
+    the same, the start is returned with a RuntimeWarning.
     """
     data = _floats(_check_table(X))
     given = _check_indices(triplets, "triplets", 3, len(data))
     start = _check_between(M, "M", data.shape[1])
     rho = _check_number(rho, "rho")
-    return _one_pass(start, data, given, rho, _check_number(alpha, "alpha", 0, 1))[0]
+    return _one_pass(start, data, given, rho, _check_number(alpha, "alpha", 0, 1))
 
 
 def update_compressed(
@@ -510,8 +528,8 @@ def update_compressed(
     basis = _check_basis(U, "U", data.shape[1])
     given = _check_indices(triplets, "triplets", 3, data.shape[0])
     start = _check_between(F, "F", basis.shape[1])
-    rho_bar = _rho_bar(basis, data, given, _check_number(rho, "rho"))
-    return _algorithm_2(start, basis, data, given, rho_bar, _check_number(alpha, "alpha", 0, 1))[0]
+    rho = _check_number(rho, "rho")
+    return _algorithm_2(start, basis, data, given, rho, _check_number(alpha, "alpha", 0, 1))
 
 
 def incremental_svd(chunks: Iterable[Any], rank: int) -> _Array:
@@ -588,12 +606,12 @@ def _algorithm_1(
     triplets: _Array,
     rho: _Array,
     alpha: float,
-    is_tiny: bool,
+    B_is_M: bool,
 ) -> int:
     """Algorithm 1, in place. Returns the number of updates.
 
     Eta needs ``B = (I - M)^-1 M``. As ``B^-1 = M^-1 - I``, equation (6) moves B just as it does
-    M, and so does equation (7). If M `is_tiny`, B is the same array as M (departure 1). `inverse`
+    M, and so does equation (7). In Algorithm 3 the two are one array (departure 1). `inverse`
     is the diagonal of M^-1. Each triplet has its own margin rho, as Algorithm 2 needs.
     """
     updates = 0
@@ -605,13 +623,13 @@ def _algorithm_1(
         if _dot(q, Mq) - _dot(p, Mp) >= rho[t]:
             continue
 
-        Bp, Bq = (Mp, Mq) if is_tiny else _multiply(B, p, q)
+        Bp, Bq = (Mp, Mq) if B_is_M else _multiply(B, p, q)
         eta = alpha / _dot(q, Bq)  # q'Bq is the paper's tr(B qq')
         u, v = _equation_7(eta, p, q, Bp, Bq)
         change = eta * (p * p - q * q)  # the diagonal of equation (6)
         if _is_safe(B, u, v, inverse, inverse + change):
             _take_step(B, u, v)
-            if not is_tiny:
+            if not B_is_M:
                 _take_step(M, *_equation_7(eta, p, q, Mp, Mq))
             inverse += change
             updates += 1
@@ -676,28 +694,29 @@ def _is_safe(B: _Array, u: _Array, v: _Array, inverse: _Array, new_inverse: _Arr
     return new_trace <= max(trace, _MOST_TRACE) and new_condition <= max(condition, _MOST_CONDITION)
 
 
-def _one_pass(
-    start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float, is_tiny: bool = False
-) -> tuple[_Array, int]:
-    """Run `_algorithm_1` from a start between 0 and I; return the new M, and the updates.
-
-    If `is_tiny`, M stands for a tiny multiple of itself (departure 1), and may be of any size.
-    """
-    identity = np.eye(len(start))
-    M = start.copy()
-    B = M if is_tiny else _symmetric(np.linalg.solve(identity - M, M))
+def _apply(M: _Array, B: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> int:
+    """Call `_algorithm_1` on a few triplets at a time, so that Ctrl-C is heard."""
     inverse = np.linalg.inv(M).diagonal().copy()
     rho = np.full(len(triplets), rho)
     updates = 0
     for piece in _pieces(len(triplets), _PIECE_WORK // M.size):
-        updates += _algorithm_1(M, B, inverse, X, triplets[piece], rho[piece], alpha, is_tiny)
-    M = _symmetric(M)
-    if is_tiny or _is_between(M):
-        return M, updates
+        updates += _algorithm_1(M, B, inverse, X, triplets[piece], rho[piece], alpha, B is M)
+    return updates
 
-    # After very many steps at the bounds, rounding can part M from B. B is the sounder.
-    M = _symmetric(np.linalg.inv(identity + np.linalg.inv(B)))
-    return M if _is_between(M) else start, updates
+
+def _one_pass(start: _Array, X: _Array, triplets: _Array, rho: Any, alpha: float) -> _Array:
+    """Run Algorithm 1 from a start between 0 and I, and return the new M."""
+    identity = np.eye(len(start))
+    M = start.copy()
+    B = _symmetric(np.linalg.solve(identity - M, M))
+    _apply(M, B, X, triplets, rho, alpha)
+    M = _symmetric(M)
+    if not _is_between(M):  # very many steps at the bounds can part M from B, which is the sounder
+        M = _symmetric(np.linalg.inv(identity + np.linalg.inv(B)))
+    if not _is_between(M):
+        _warn("rounding spoiled the result, so the start is returned: lower alpha", RuntimeWarning)
+        return start
+    return M
 
 
 def _is_between(M: _Array) -> Any:
@@ -718,20 +737,14 @@ _SVD_PIECE = 64  # the fewest rows that the incremental SVD takes at a time; few
 
 
 def _algorithm_2(
-    F: _Array,
-    U: _Array,
-    X: Any,
-    triplets: _Array,
-    rho_bar: Any,
-    alpha: float,
-    is_tiny: bool = False,
-) -> tuple[_Array, int]:
-    """Algorithm 2: return the new F of equation (8), and the updates.
+    F: _Array, U: _Array, X: Any, triplets: _Array, rho: float, alpha: float
+) -> _Array:
+    """Algorithm 2: return the new F of equation (8).
 
     By Theorem 2, M and F are equally far from their last values. So equation (9) is equation (7)
     on the coordinates ``X @ U``, with rho-bar as the margin.
     """
-    return _one_pass(F, X @ U, triplets, rho_bar, alpha, is_tiny)
+    return _one_pass(F, X @ U, triplets, _rho_bar(U, X, triplets, rho), alpha)
 
 
 def _rho_bar(U: _Array, X: Any, triplets: _Array, rho: float) -> _Array:
@@ -801,10 +814,6 @@ _SIMILAR_CHOICES = 5  # the paper leaves open among how many rows a triplet's ar
 _DISSIMILAR_CHOICES = 4  # fewer, so that they stay at the boundary
 _STRIDE_OFFSETS = (0.01, 0.99)  # clear of 0 and 1, so that rounding draws no anchor past the ends
 _NO_ROW = -1  # fills a row's choices if it has fewer
-_TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
-_LEAST_ERROR = 64  # of a distance, in units of the last digit
-_LEAST_PIECE = 32  # rows of D; a product of fewer is slow
-_NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M has a root
 
 
 def _algorithm_3(
@@ -826,19 +835,67 @@ def _algorithm_3(
     while True:
         D = _Distances(X, M, U)
         Theta, boundary = _disorder_and_boundary(D, y, n_jobs)
-        tau = Theta.sum()
-        shares = Theta / max(tau, 1)  # row i anchors Theta_i / tau * N triplets
-        triplets = _draw_triplets(shares, boundary, N, rng)
+        triplets = _draw_triplets(Theta, boundary, N, rng)
         M, updates = _algorithm_1_or_2(X, M, U, triplets, rho, alpha)
         yield M, updates
+
+
+def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> int:
+    """Theta_i: count the exchanges that bring row i's `own` class to the front, as in figure 3.
+
+    Each classmate must pass every row of another class that is nearer by more than `noise`.
+    """
+    P = np.sort(distances[own])[1:]  # the first is the row itself
+    Q = distances.copy()
+    Q[own] = np.inf
+    Q.sort()
+    return Q.searchsorted(P * (1 - _TIE) - noise).sum()
+
+
+def _boundary_choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
+    """Return row i's farthest classmates, and then its nearest rows of other classes."""
+    classmates = own[own != i]
+    negated = np.full(len(distances), np.inf)
+    negated[classmates] = -distances[classmates]
+    farthest = _least(negated, -np.inf, noise, _SIMILAR_CHOICES)
+    distances[own] = np.inf
+    nearest = _least(distances, noise, noise, _DISSIMILAR_CHOICES)  # but no copy of row i
+    return np.concatenate([farthest, nearest])
+
+
+def _draw_triplets(Theta: _Array, choices: _Array, N: int, rng: _Rng) -> _Array:
+    """Draw N triplets in random order. Row i anchors ``Theta_i / tau * N``, from its choices."""
+    similar, dissimilar = np.hsplit(choices, [_SIMILAR_CHOICES])
+    counts = np.column_stack([np.sum(rows != _NO_ROW, axis=1) for rows in (similar, dissimilar)])
+    is_usable = counts.all(axis=1)
+    if not is_usable.any():
+        return np.empty((0, 3), np.int64)
+    Theta = np.where(is_usable, Theta, 0)
+    edges = np.cumsum(Theta if Theta.any() else is_usable)  # with no disorder, all rows are alike
+    tau = edges[-1]
+
+    # Equal strides from 0 to tau give each anchor its due, to within one.
+    strides = rng.permutation(N) + rng.uniform(*_STRIDE_OFFSETS)
+    i = np.searchsorted(edges, strides * (tau / N))
+    nth_similar, nth_dissimilar = (rng.random((N, 2)) * counts[i]).astype(int).T
+    return np.column_stack([i, similar[i, nth_similar], dissimilar[i, nth_dissimilar]])
 
 
 def _algorithm_1_or_2(
     X: Any, M: _Array, U: _Array | None, triplets: _Array, rho: float, alpha: float
 ) -> tuple[_Array, int]:
-    if U is None:
-        return _one_pass(M, X, triplets, rho, alpha, is_tiny=True)  # Algorithm 1
-    return _algorithm_2(M, U, X, triplets, rho, alpha, is_tiny=True)
+    """Apply the triplets with M as its own B (departure 1); return the new M, and the updates."""
+    M = M.copy()
+    updates = _apply(M, M, X if U is None else X @ U, triplets, rho, alpha)
+    return _symmetric(M), updates
+
+
+# ---- Algorithm 3's matrix D: its memory, threads and rounding
+
+_TIE = 1.5e-14  # distances that differ by a smaller share, beside their noise, are equal
+_LEAST_ERROR = 64  # of a distance, in units of the last digit
+_LEAST_PIECE = 32  # rows of D; a product of fewer is slow
+_NUDGE = 1e-12  # the share by which a diagonal is raised, so that a singular M has a root
 
 
 class _Distances:
@@ -878,64 +935,25 @@ def _disorder_and_boundary(D: _Distances, y: _Array, n_jobs: int) -> tuple[_Arra
     """Return each row's Theta_i, and the rows among which its triplets are drawn."""
 
     def both(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
-        Theta_i = _disorder_of_row(i, distances.copy(), noise, own)
+        Theta_i = _disorder_of_row(i, distances, noise, own)
         return np.append(Theta_i, _boundary_choices(i, distances, noise, own))
 
     table = _for_each_row(both, D, y, n_jobs)
     return table[:, 0], table[:, 1:]
 
 
-def _disorder_of_row(i: int, distances: _Array, noise: float, own: _Array) -> int:
-    """Count the exchanges that would bring a row's own class to the front, as in figure 3.
-
-    Each classmate must pass every row of another class that is nearer.
-    """
-    P = np.sort(distances[own])[1:]  # the first is the row itself
-    Q = distances
-    Q[own] = np.inf
-    Q.sort()
-    return Q.searchsorted(P * (1 - _TIE) - noise).sum()  # a classmate wins a tie
-
-
-def _boundary_choices(i: int, distances: _Array, noise: float, own: _Array) -> _Array:
-    """Return row i's farthest classmates, and then its nearest rows of other classes."""
-    distances[i] = -np.inf  # a row is not its own classmate
-    count = min(_SIMILAR_CHOICES, len(own) - 1)
-    farthest = np.full(_SIMILAR_CHOICES, _NO_ROW)
-    farthest[:count] = own[np.argpartition(distances[own], -count)[len(own) - count :]]
-    distances[own] = np.inf
-    return np.concatenate([farthest, _least(distances, noise, _DISSIMILAR_CHOICES)])
-
-
 @_jit
-def _least(distances: _Array, noise: float, count: int) -> _Array:
-    """Return where the least distances lie, in order. Copies, up to `noise`, are left out."""
+def _least(values: _Array, floor: float, noise: float, count: int) -> _Array:
+    """Return where the least values above a floor lie, in order. Rounding decides no tie."""
     places = np.full(count, _NO_ROW)
     least = np.full(count, np.inf)
-    for place, distance in enumerate(distances):
-        if noise < distance < least[-1]:
-            for nth in range(count):  # each keeps the nearer, and hands on the other
-                if distance < least[nth]:
-                    least[nth], distance = distance, least[nth]
+    for place, value in enumerate(values):
+        if floor < value < least[-1]:
+            for nth in range(count):  # each keeps the lesser, and hands on the other
+                if value + _TIE * abs(value) + noise < least[nth]:
+                    least[nth], value = value, least[nth]
                     places[nth], place = place, places[nth]
     return places
-
-
-def _draw_triplets(shares: _Array, choices: _Array, N: int, rng: _Rng) -> _Array:
-    """Draw N triplets in random order. Each row anchors its share, from its own choices."""
-    similar, dissimilar = np.hsplit(choices, [_SIMILAR_CHOICES])
-    counts = np.column_stack([np.sum(rows != _NO_ROW, axis=1) for rows in (similar, dissimilar)])
-    is_usable = counts.all(axis=1)
-    if not is_usable.any():
-        return np.empty((0, 3), np.int64)
-    shares = np.where(is_usable, shares, 0)
-    edges = np.cumsum(shares if shares.any() else is_usable, dtype=float)  # with no disorder, alike
-
-    # Equal strides through the shares give each anchor its due, to within one.
-    strides = rng.permutation(N) + rng.uniform(*_STRIDE_OFFSETS)
-    i = np.searchsorted(edges, strides * (edges[-1] / N))
-    nth_similar, nth_dissimilar = (rng.random((N, 2)) * counts[i]).astype(int).T
-    return np.column_stack([i, similar[i, nth_similar], dissimilar[i, nth_dissimilar]])
 
 
 def _noise(E: Any) -> _Array:
@@ -983,11 +1001,15 @@ def _experiment(
     max_iter: int | None = None,
     n_jobs: int = 1,
 ) -> _Cycles:
-    """Run Algorithm 3 as the experiments do. "static" and "random" are what they compare it to."""
+    """Run Algorithm 3 as the experiments do, or with other triplets.
+
+    "random" is what table II compares it to. "static" is the earlier practice that section III-E
+    describes, and is in no experiment.
+    """
     N = _TRIPLETS_PER_ROW * len(y)
     rho = 0.0  # with a U, they set rho-bar itself to zero
     if U is None:
-        low, high = _distance_percentiles(X @ _root(M), _MARGIN_PERCENTILES, rng)
+        low, high = _distance_percentiles(X[_few_rows(X, rng)] @ _root(M), _MARGIN_PERCENTILES)
         rho = high - low
     alpha = alpha or 2 / N
     if strategy == "dynamic":
@@ -1027,9 +1049,12 @@ def _random_triplets(y: _Array, N: int, rng: _Rng) -> _Array:
     return order[np.column_stack([i, j, k])]
 
 
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: _Rng) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+def _few_rows(X: _Array, rng: _Rng) -> _Array:
+    return rng.permutation(len(X))[:_PERCENTILE_ROWS]
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int]) -> _Array:
+    E = _centred(E)
     D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
     return np.percentile(D.clip(0), levels)
 
@@ -1102,16 +1127,21 @@ _STEPS = 2  # on each cycle's triplets, since a step costs less than a search
 _ALPHA = 0.5  # more fits the noise of a sample, and less stops short on small tables
 _SAMPLE_ROWS = 1152  # of an early cycle, and the anchors of any,
 _ROWS_PER_DIRECTION = 4.5  # or more, lest a step on wide rows be mostly noise
+_STALL = 0.25  # a cycle that agrees less with the last one has stalled
+_POWER_AT_0 = 0.5  # that a large table keeps if its cycles neither agree nor undo each other
+_MOST_STALLS = 5  # which end a fit; three of them only bring the samples to their full size
 
 
 class _Start(NamedTuple):
     """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
 
     scale: _Array
-    R: _Array | None = None  # the root of a caller's `init`; None stands for I
+    columns: Any = None  # the `_Columns` of a dense X, with the default strategies
+    R: _Array | None = None  # from an `init` or from whitening; None stands for I
     U: _Array | None = None
     rank: int | None = None  # of the U that the fit is to find; None if it is to find none
     weighs_columns: bool = False
+    candidates: tuple[str, ...] = ()  # the starts that may replace it: see `_choose_start`
     is_compressed: bool = False  # the caller gets the metric along U, and nothing d x d
 
     def coordinates(self, Z: Any) -> _Array:
@@ -1123,93 +1153,146 @@ class _Start(NamedTuple):
 
 
 def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
-    """The default fit: prepare a pool of rows, check that learning helps, and learn."""
+    """The default fit: prepare a pool of rows, learn from it, and keep as much as is safe."""
     rng = options.rng
+    is_resumed = start.R is not None
     pool = _pool(X, labels.partitions(rng)[0], labels.groups, rng)
     labels = labels.of(pool)
-    Z = _tame(_rescaled(X, pool, start.scale))
-    weights = np.ones(X.shape[1], np.float32)
-    if start.weighs_columns:
-        weigh = _diagonal_steps if start.is_compressed else _column_weights
-        weights = weigh(Z, labels, options)
-        Z = _times_columns(Z, weights)
     classes = labels.partitions(rng)[0]
-    start = _with_directions(start, Z, classes, rng)
-    Y = _centred(start.coordinates(Z)).astype(np.float32)  # a sparse Z was not centred
+    Z = (_tame_sparse if sparse.issparse(X) else _tame)(X, pool, start)
+    share_met = partial(_share_met, samples=labels.samples(_TRIAL_ROWS, rng))
+    weigh = _diagonal_steps if start.is_compressed else _weigh_columns
+    weigh = partial(weigh, labels=labels, options=options)
+    start, weights, Y = _choose_start(Z, classes, start, share_met, weigh, options)
+    Y -= _centre(Y)  # a sparse Z was not centred
 
-    # From here on the start is the identity, and a metric is a plain matrix F on Y.
-    due = _cycle_count(classes, X.shape[1])  # all columns count: U was fitted to these rows too
-    power = 1.0  # of F alone; a caller's strength raises the columns' weights too
-    if options.strength is None:
-        power = _checked_power(Y, labels, due, start.R is not None, options)
-    cycles = islice(_cycles(Y, labels, due, options), options.max_iter or due)
+    # From here on the start is the identity, and a metric is a plain matrix F on Y. Its power is
+    # set by the caller's strength, or by the agreement of the cycles, or by the check.
+    limit = _cycle_limit(classes, X.shape[1])  # all columns count: U was fitted to these rows too
+    count = min(limit, options.max_iter)
+    is_large = _evidence(classes) > _LARGE * _sample_size(Y)
+    goes_by_agreement = options.strength is None and is_large and not is_resumed
+    power = 1.0
+    if options.strength is None and not goes_by_agreement:
+        power = _checked_power(Y, labels, count, is_resumed, options)
 
-    def result(F: _Array) -> Any:
+    def result(course: _Course) -> Any:
+        F = course.mean
         if start.U is not None and start.R is None:  # a new F must outweigh the part outside U
             F = F * _inside_gain(Z, Y, F)
-        return _in_callers_units(start, weights, _raised(F, power), options.strength)
+        F = _raised(F, course.power() if goes_by_agreement else power)
+        return _in_callers_units(start, weights, F, options.strength)
 
-    def tau(F: _Array) -> int:
+    def tau(course: _Course) -> int:
         sample = labels.samples(_SAMPLE_ROWS, np.random.default_rng(0))[0]  # always the same
-        return _total_disorder(_Distances(Y[sample.rows], F), sample.classes, options)
+        return _total_disorder(_Distances(Y[sample.rows], course.mean), sample.classes, options)
 
-    return result(_run(cycles, result, options, tau))
+    course = _run(_block_cycles(Y, labels, count, _sample_size(Y), options), result, options, tau)
+    if goes_by_agreement and not options.is_draft:
+        _say(options.verbose, f"agreement {course.agreement:.2f}: power {course.power():.2g}")
+        _warn_if_never_agreed(course)
+    return result(course)
 
 
-def _cycles(Y: _Array, labels: _Labels, due: int, options: _Options, share: float = 1) -> _Cycles:
-    """Draw fresh samples, step on their near triplets, and again; yield the mean metric so far.
+def _sample_size(Y: _Array) -> int:
+    return int(max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * Y.shape[1]))
 
-    The cycles start from I, and go on for as long as the caller asks. Their samples have a
-    `share` of the usual size, and later ones grow. Each starts from the last one's metric, but only
-    for about n / 4d moves, after which that would fit the noise of the rows. Any further cycles
-    all start from one metric, the mean before the last move.
-    """
-    rng = options.rng
-    F = mean = last_start = np.eye(Y.shape[1])
-    size = int(share * max(_SAMPLE_ROWS, _ROWS_PER_DIRECTION * len(F)))
-    most_moves = due**2 // _LEAST_CYCLES  # as `due`, the default count, is the root of n / d
-    for cycle in itertools.count(1):
-        if cycle == most_moves:
-            last_start = mean
-        R = np.linalg.cholesky(F if cycle <= most_moves else last_start)
+
+def _block_cycles(Y: _Array, labels: _Labels, count: int, size: int, options: _Options) -> _Cycles:
+    """Make at most `count` cycles, each of which steps on the near triplets of `size` anchors."""
+
+    def move(R: _Array, growth: int) -> tuple[_Array, int]:
         blocks = []
-        for sample in labels.samples(size, rng, options.strategy, _growth(cycle)):
+        for sample in labels.samples(size, options.rng, options.strategy, growth):
             E = _product(Y[sample.rows], R)
-            anchors = _draw(sample.classes, size, rng)
+            anchors = _draw(sample.classes, size, options.rng) if growth > 1 else None
             blocks.append(_near_triplets(E, sample, options.n_jobs, anchors))
-        T, updates = _after(_STEPS, _block_steps(blocks, options.alpha or _ALPHA))
-        F = _definite_square(R @ T)
-        mean = _running_mean(mean, F, cycle)
-        yield mean, updates
+        *_, last = islice(_block_steps(blocks, options.alpha or _ALPHA), _STEPS)
+        return last
 
-
-def _after(count: int, rounds: _Cycles) -> tuple[_Array, int]:
-    """Run `count` cycles or steps, and return what the last one yields."""
-    return next(islice(rounds, count - 1, None))
+    return _cycles(move, Y.shape[1], count)
 
 
 # ---- The length of a fit, the same in both modules
+#
+# While a fit has somewhere to go, each cycle moves the metric the way the last one did. A cycle
+# that does not is a stall: its move was mostly the noise of its sample.
 
-_LEAST_CYCLES = 4  # fewer stop short even on a small table
+_LEAST_CYCLES = 4  # that any table may get; fewer stop short
 _MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
+_ROWS_PER_CYCLE = 8  # for each column; with fewer, the cycles would agree on the table's noise
 _MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
+_LARGE = 3  # times a sample's rows, beyond which two samples share too few to agree on noise
+_POWER_RATE = 3  # of the power that a large table keeps, for each unit of agreement
+_LEAST_POWER = 0.03  # that it keeps all the same; SMML's gamma must stay above 0
 _LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
+_MOST_LOG = 14  # of a raised eigenvalue, either way, so that rounding leaves M definite
 _RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
 
 
-def _cycle_count(classes: _Array, d: int) -> int:
-    """Return how many cycles some rows can bear before the metric fits their noise.
+class _Course(NamedTuple):
+    """Where a fit stands after a cycle."""
 
-    That grows as the root of the rows for each column. A row with no classmate does not count.
+    mean: _Array  # of the cycles' metrics
+    growth: int  # how many times its first size a sample now is
+    agreement: float  # the greatest of any two cycles in a row; 1 before there are two
+
+    def power(self) -> float:
+        """Return the power of the mean that a large table keeps."""
+        return np.clip(_POWER_AT_0 + _POWER_RATE * self.agreement, _LEAST_POWER, 1)
+
+
+def _cycles(
+    move: Callable[[_Array, int], tuple[_Array, Any]], d: int, count: int
+) -> Iterator[tuple[_Course, Any]]:
+    """Move a metric from I, at most `count` times, until it has stalled `_MOST_STALLS` times.
+
+    ``move(R, growth)`` learns from a fresh sample under the metric R R'. It returns T, for which
+    R T is the new root, and a report. After each stall the samples are twice as large, so that they
+    show finer detail.
     """
-    sizes = np.bincount(classes)
-    rows = sizes[sizes > 1].sum()
-    return int(np.clip(np.sqrt(rows / d), _LEAST_CYCLES, _MOST_CYCLES))
+    R = mean = np.eye(d)
+    last_T = None
+    agreements: list[float] = []
+    stalls = 0
+    growth = 1
+    for cycle in range(1, count + 1):
+        T, report = move(R, growth)
+        if last_T is not None:
+            agreements.append(_agreement(last_T, T))
+            stalls += agreements[-1] < _STALL
+        last_T = T
+        R = R @ T
+        growth = min(2**stalls, _MOST_GROWTH)
+        mean = _running_mean(mean, _definite_square(R), cycle)
+        yield _Course(mean, growth, max(agreements, default=1)), report
+        if stalls == _MOST_STALLS:
+            return
 
 
-def _growth(cycle: int) -> float:
-    """Return how many times its first size a sample has. A denser one shows finer detail."""
-    return np.clip(cycle / _LEAST_CYCLES, 1, _MOST_GROWTH)
+def _agreement(last_T: _Array, T: _Array) -> float:
+    """Return the cosine of two moves in a row: 1 if they go the same way, and -1 if one undoes.
+
+    Where the metric between them is I, the last move was to ``last_T' last_T`` and the new one is
+    to ``T T'``. A multiple of I changes no neighbour, so it is taken out of both.
+    """
+    moves = last_T.T @ last_T, T @ T.T
+    last, new = (move - move.diagonal().mean() * np.eye(len(T)) for move in moves)
+    return np.vdot(last, new) / (np.linalg.norm(last) * np.linalg.norm(new) + _NEGLIGIBLE)
+
+
+def _cycle_limit(classes: _Array, d: int) -> int:
+    """Return how many cycles some rows of d columns can bear."""
+    return max(_evidence(classes) // (_ROWS_PER_CYCLE * d), _LEAST_CYCLES)
+
+
+def _warn_if_never_agreed(course: _Course) -> None:
+    if course.agreement < 0:
+        _warn(
+            "the steps on different samples never agreed, so little was learned: the start may be "
+            "best already, or the labels mostly wrong. To learn all the same, pass strength=1 to "
+            "ldmlt or a gamma to smml"
+        )
 
 
 def _definite_square(R: _Array) -> _Array:
@@ -1227,6 +1310,19 @@ def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
     mixed = (1 - share) * F + share * mean  # the bracket above is F^-1 mixed mean^-1
     return mean @ np.linalg.solve(mixed, F)
+
+
+def _raised(F: _Array, exponent: float) -> _Array:
+    """Raise a metric to a power, within bounds that keep it definite."""
+    if exponent == 1:
+        return F
+    values, vectors = np.linalg.eigh(F)
+    return vectors * _bounded_power(values, exponent) @ vectors.T
+
+
+def _bounded_power(values: _Array, exponent: float) -> _Array:
+    logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
+    return np.exp(np.clip(exponent * logs, -_MOST_LOG, _MOST_LOG))
 
 
 # ---- The block step
@@ -1317,19 +1413,6 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
 
 
 @_jit
-def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
-    """Return the squared distance from each anchor of a block to each of its near rows."""
-    D = np.empty(near.shape)
-    for place, j in np.ndenumerate(near):
-        i = anchors[place[-1]]
-        total = np.float32(0)
-        for column in range(E.shape[1]):
-            total += (E[i, column] - E[j, column]) ** 2
-        D[place] = total
-    return D
-
-
-@_jit
 def _sum_differences(E: _Array, anchors: _Array, near: _Array, weights: _Array) -> _Array:
     """Return for each kind an array that E' turns into ``sum(weight (e_i - e_j)(e_i - e_j)')``."""
     sums = np.zeros((2, len(E), E.shape[1]), np.float32)
@@ -1357,13 +1440,13 @@ _ERRORS_FOR_MORE = 2  # the same for a higher power, which may fit wrong labels
 
 
 def _checked_power(
-    Y: _Array, labels: _Labels, due: int, is_resumed: bool, options: _Options
+    Y: _Array, labels: _Labels, count: int, is_resumed: bool, options: _Options
 ) -> float:
-    """Return the power to which F is raised after its `due` cycles; warn if that is 0.
+    """Return the power to which F is raised after at most `count` cycles; warn if that is 0.
 
     The columns' weights and U have seen the held-out rows, so only F is judged.
     """
-    losses = _held_out_losses(Y, labels, options)
+    losses = _held_out_losses(Y, labels, min(count, _LEAST_CYCLES), options)
     if len(losses) < _LEAST_QUERIES:
         power = _UNCHECKED_POWER
         if is_resumed:  # an `init` counts as a sample's worth of rows, which a few must not undo
@@ -1375,11 +1458,6 @@ def _checked_power(
     best = _best_power(losses, usual=0 if is_resumed else 1)
     power = _POWERS[best]
 
-    # The check has made only the first cycles, which on a large table can lose before later ones
-    # gain. So its choice holds only for their part of the fit, and the other part keeps power 1.
-    if not is_resumed:
-        part = _LEAST_CYCLES / due
-        power = part * power + (1 - part)
     loss = losses.mean(axis=0)
     _say(
         options.verbose,
@@ -1394,13 +1472,13 @@ def _checked_power(
     return power
 
 
-def _held_out_losses(Y: _Array, labels: _Labels, options: _Options) -> _Array:
+def _held_out_losses(Y: _Array, labels: _Labels, count: int, options: _Options) -> _Array:
     """Learn without one fold, and then without others, until enough queries have been scored."""
+    size = int(_CHECK_SHARE * _sample_size(Y))
     losses = np.empty((0, len(_POWERS)))  # a row for each query
     for taught, queries, candidates in _folds(labels, options.rng):
-        cycles = _cycles(Y[taught], labels.of(taught), _LEAST_CYCLES, options, _CHECK_SHARE)
-        F, _ = _after(_LEAST_CYCLES, cycles)
-        losses = np.vstack([losses, _losses(Y, F, labels, queries, candidates, options)])
+        *_, (course, _) = _block_cycles(Y[taught], labels.of(taught), count, size, options)
+        losses = np.vstack([losses, _losses(Y, course.mean, labels, queries, candidates, options)])
         if len(losses) >= (_ENOUGH_QUERIES if len(Y) > _SAMPLE_ROWS else _ENOUGH_OF_FEW):
             break
     return losses
@@ -1411,7 +1489,7 @@ def _best_power(losses: _Array, usual: float) -> int:
     place = _POWERS.tolist().index(usual)
     gains = losses[:, [place]] - losses
     errors = np.where(usual > _POWERS, _ERRORS_FOR_LESS, _ERRORS_FOR_MORE)
-    is_eligible = gains.mean(axis=0) > errors * _standard_error(gains)
+    is_eligible = gains.mean(axis=0) > errors * gains.std(axis=0) / np.sqrt(len(gains))
     is_eligible[place] = True
     return int(np.argmin(np.where(is_eligible, losses.mean(axis=0), np.inf)))
 
@@ -1489,10 +1567,10 @@ class _Labels(NamedTuple):
             each = min(size, _HAND * len(np.unique(partitions[0])))
             count = min(room // each, _MOST_SAMPLES)
             growth = 1
+        sources = [(classes, _draws(classes, int(each * growth), rng)) for classes in partitions]
         samples = []
-        for number in range(count):
-            classes = partitions[number % len(partitions)]
-            rows = _draw(classes, int(each * growth), rng)
+        for classes, draws in islice(itertools.cycle(sources), count):
+            rows = next(draws)
             samples.append(_Sample(rows, classes[rows], self.groups[rows]))
         return samples
 
@@ -1528,13 +1606,114 @@ def _levels(target: _Array) -> _Array:
     return ranks[value_of_row] / len(target)
 
 
+# ---- The choice of start, the same in both modules
+#
+# A fit's steps are local, and cannot recover from a wrong start. So the rescaled columns give way
+# to the raw ones, or to whitened ones, if those meet clearly more of some triplets.
+
+_TRIAL_ROWS = 512  # at random, among which starts are compared, to a per cent or two
+_RAW_LEAD = 0.02  # the further share of the triplets that raw columns must meet,
+_WHITENED_LEAD = 0.1  # and whitened ones; the steps make up a smaller lead, with less noise
+_ONE_UNIT_COLUMNS = 15  # that must share the raw distance; in mixed units, a few rule it
+_ROWS_PER_VARIANCE = 8  # fewer make a direction look narrow by chance
+_FAINTEST = 1e-6  # variance that is whitened, as a share of the mean; less may be rounding
+_TINY32 = 1e-30  # added to a variance that may be zero; its root can be divided by in float32
+
+
+def _choose_start(
+    Z: Any,
+    classes: _Array,
+    start: _Start,
+    share_met: Callable[[_Array], float],
+    weigh: Callable[[Any], _Array],
+    options: _Options,
+) -> tuple[_Start, _Array, _Array]:
+    """Choose among a start's candidates by their `share_met`, and let `weigh` weigh the columns.
+
+    Returns the start, the weights, and the rows Y in which those two make the identity. The tamed
+    rows Z are changed in place.
+    """
+    chosen = "rescaled"
+    if "raw" in start.candidates and _has_one_unit(spread := start.columns.spread):
+        to_raw = np.float32(spread / spread.max())
+        if share_met(Z * to_raw) > share_met(Z) + _RAW_LEAD:
+            chosen = "raw"
+            start = start._replace(scale=_as_scale(np.sign(spread)))  # 1, unless it is constant
+            Z *= to_raw
+
+    weights = weigh(Z) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
+    start = _with_directions(start, Z, classes, options.rng)
+    Y = start.coordinates(Z)
+
+    if "whitened" in start.candidates:
+        some = _less_its_mean(_enough_of(Y, options.rng))
+        variances, axes = _measured_scatter(some, len(some), _FAINTEST)
+        R = axes / np.sqrt(variances)
+        whitened = _product(Y, R)
+        whitened -= _centre(whitened)  # an offset in which all rows agree has been inflated
+        if share_met(whitened) > share_met(Y) + _WHITENED_LEAD:
+            chosen = "whitened"
+            start = start._replace(scale=start.scale / weights, R=R)  # R fits the weighted columns
+            weights = np.ones_like(weights)
+            Y = whitened
+    _say(options.verbose and bool(start.candidates), f"start: {chosen} columns")
+    return start, weights, Y
+
+
+def _standardized(start: _Start, standardize: bool | None) -> _Start:
+    """Apply the caller's `standardize` to a rescaled start. Only a raw one depends on units."""
+    if standardize is None:
+        return start._replace(weighs_columns=True, candidates=("raw", "whitened"))
+    if standardize:
+        return start._replace(weighs_columns=True, candidates=("whitened",))
+    return start._replace(scale=np.ones_like(start.scale))
+
+
+def _has_one_unit(spread: _Array) -> bool:
+    """Tell whether many columns have a part in the raw distance."""
+    parts = (spread / _as_scale(spread.max())) ** 2
+    return parts.sum() ** 2 > _ONE_UNIT_COLUMNS * (parts @ parts)
+
+
+def _share_met(E: _Array, samples: list[_Sample]) -> float:
+    """Return the share of the samples' near triplets that the rows E meet. A tie counts a half.
+
+    Triplets of far rows would not tell two starts apart where a class has several clusters.
+    """
+    met = 0
+    for sample in samples:
+        block = _near_triplets(E[sample.rows], sample, n_jobs=1)
+        P, Q = np.where(block.near != block.anchors, _squared_distances(*block), np.nan)
+        outcomes = (1 + np.sign(Q - P[:, None])) / 2  # (similar, dissimilar, anchor)
+        met += np.nanmean(outcomes, axis=(0, 1)).sum()
+    return met / sum(len(sample.rows) for sample in samples)
+
+
+def _measured_scatter(Z: _Array, row_count: int, least: float) -> tuple[_Array, _Array]:
+    """Do as `_scatter`, but let no variance be so small that whitening would inflate chance.
+
+    The `row_count` rows that make up Z can measure only the largest variances. So the last of
+    those is added to all, and so is the `least` share of their mean.
+    """
+    variances, axes = _scatter(Z)
+    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
+    return variances + last_measured + least * variances.mean(), axes
+
+
+def _scatter(Z: _Array) -> tuple[_Array, _Array]:
+    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    Z = _floats(Z)
+    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
+    return variances.clip(0) + _TINY32, axes
+
+
 # ---- Preparing the rows, the same in both modules
 
 _POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
 _POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
 _MOST_LEAD = 4  # times the rest of its class that one group may have in the pool
+_ROWS_PER_CASE = 10  # that count as evidence, at most, for each row outside the largest class
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
-_WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
 _COLUMN_ROWS = 1536  # of a sample that weighs them; with fewer, faint columns are missed
 _CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
@@ -1550,13 +1729,23 @@ def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
     A group is first thinned to a few times the rest of its class. Otherwise a sample of the class
     would often hold that group alone, and so no similar rows.
     """
-    n = len(classes)
-    _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
-    own = sizes[part]  # the rows that share each row's class and group
+    part = _numbered(groups, classes)
+    own = np.bincount(part)[part]  # the rows that share each row's class and group
     rest = np.bincount(classes)[classes] - own
     chance_to_stay = np.where(rest == 0, 1, _MOST_LEAD * rest / own)
-    rows = np.flatnonzero(rng.random(n) < chance_to_stay)
+    rows = np.flatnonzero(rng.random(len(classes)) < chance_to_stay)
     return rows[_draw(classes[rows], _pool_size(X), rng)]
+
+
+def _evidence(classes: _Array) -> int:
+    """Return how many rows some labels are worth.
+
+    A row with no classmate teaches nothing. And beside a few known cases, the triplets of all the
+    other rows end in the same few.
+    """
+    sizes = np.bincount(classes)
+    cases = len(classes) - sizes.max()
+    return min(sizes[sizes > 1].sum(), _ROWS_PER_CASE * cases)
 
 
 def _pool_size(X: Any) -> int:
@@ -1564,19 +1753,8 @@ def _pool_size(X: Any) -> int:
     return int(np.clip(_POOL_CELLS * X.shape[0] / (X.size + 1), _ENOUGH_ROWS, _POOL_ROWS))
 
 
-def _tame(Z: Any) -> Any:
-    """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
-
-    Nothing later need then guard against a huge cell. Z itself is overwritten.
-    """
-    Z /= _typical_length(Z) or 1
-    Z[Z > _WILD] = 0
-    Z[Z < -_WILD] = 0
-    return Z.astype(np.float32)
-
-
-def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
-    """Give more weight to the columns that clearly part the classes, and less to others.
+def _weigh_columns(Z: _Array, labels: _Labels, options: _Options) -> _Array:
+    """Stretch the columns that clearly part the classes, and shrink others; return their weights.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
@@ -1586,28 +1764,27 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
     weights = np.ones(Z.shape[1], np.float32)
     for _ in range(_COLUMN_ROUNDS):
         gains = []
+        evidence = 0
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
             shares = np.zeros((2, *own.shape), np.float32)  # (kind, anchor, column)
             for nth in range(_NEIGHBOURS):
-                shares += (E[near[:, nth]] - own) ** 2
+                shares += (E.take(near[:, nth], axis=0) - own) ** 2
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
+            evidence += min(_evidence(sample.classes), len(anchors))
         gain = np.concatenate(gains)  # (anchors, columns)
-        if len(gain):
-            t = gain.mean(axis=0) / (_standard_error(gain) + _NEGLIGIBLE)
+        if evidence:
+            standard_error = gain.std(axis=0, dtype=float) / np.sqrt(evidence)
+            t = gain.mean(axis=0) / (standard_error + _NEGLIGIBLE)
             change = _COLUMN_RATE * _beyond(t, _CHANCE)
             weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
+    Z *= weights
     return weights
 
 
-def _standard_error(values: _Array) -> _Array:
-    """Return the standard error of each column's mean."""
-    return values.std(axis=0, dtype=float) / np.sqrt(len(values))
-
-
-def _beyond(evidence: _Array, chance: float) -> _Array:
+def _beyond(evidence: _Array, chance: Any) -> _Array:
     """Keep only the part of some evidence that lies beyond chance, on either side of 0."""
     return evidence - evidence.clip(-chance, chance)
 
@@ -1654,7 +1831,7 @@ def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
     """Weigh the columns by block steps that are kept to the diagonal; Z may be sparse.
 
     What tells records apart is which words or letters count, and a few directions cannot hold
-    that. The t-test of `_column_weights` will not do, as most such columns are too rare to pass.
+    that. The t-test of `_weigh_columns` will not do, as most such columns are too rare to pass.
     """
     weights = np.ones(Z.shape[1], np.float32)
     for _ in range(_DIAGONAL_STEPS):
@@ -1669,6 +1846,7 @@ def _diagonal_steps(Z: Any, labels: _Labels, options: _Options) -> _Array:
         mean_scatter = scatter.sum() / max(np.count_nonzero(scatter), 1)  # of the columns in use
         G = (Sp - Sq) / (scatter + _DIAGONAL_FLOOR * mean_scatter + _NEGLIGIBLE)
         weights *= np.exp(-_ALPHA * G / 2)  # they are the root of the metric
+    _times_columns(Z, weights)
     return weights
 
 
@@ -1676,7 +1854,7 @@ def _diagonal_sums(E: Any, sample: _Sample, n_jobs: int) -> _Array:
     """Return the diagonals of Sp and Sq, for the near triplets among a sample's rows E."""
     D = _wide_pairwise(E, E)
     noise = _PRODUCT_ROUNDING * (E * E).sum(axis=1)
-    anchors, near = _search(partial(D.take, axis=1), noise, sample, np.arange(len(D)), n_jobs)
+    anchors, near = _search(partial(D.take, axis=0), noise, sample, np.arange(len(D)), n_jobs)
     weights, _ = _weigh_triplets(_floats(D[anchors, near]), near != anchors)
 
     own = E[anchors]
@@ -1694,41 +1872,44 @@ _MOST_STEPS = 12  # by default; more gain little
 _FULL_STEP_TRIPLETS = 400  # fewer take a shorter step, since one wrong answer would rule it
 
 
-def _fit_given(X: _Array, triplets: _Array, start: _Start, options: _Options) -> Any:
-    """Start from what the triplets' pairs say, and take block steps on all the triplets."""
+def _fit_given(X: _Array, given: _Array, start: _Start, options: _Options) -> Any:
+    """Start from what the triplets' pairs say, and take block steps on the triplets."""
     rng = options.rng
-    i, j, k = triplets.T
-    questions = np.column_stack([i, np.minimum(j, k), np.maximum(j, k)])
-    triplets = np.unique(triplets[_is_majority(questions, np.sign(k - j))], axis=0)
-    pool, triplets = _pool_of_given(triplets, len(X), rng)
-    Z = _tame(_rescaled(X, pool, start.scale))
-    similar = triplets[:, :2]
-    dissimilar = triplets[:, ::2]
+    pool, triplets = _pool_of_given(_kept_triplets(given), len(X), rng)
+    Z = _tame(X, pool, start)
     E = start.coordinates(Z)
-    is_mined = _share_nearer(E, similar, dissimilar, rng) < _MINED
-    classes = _joined_classes(similar, dissimilar, len(Z)) if is_mined else None
-    if classes is not None:
-        triplets = _random_triplets(classes, len(triplets), rng)
-        similar = triplets[:, :2]
+    judged = _judged(E, triplets[:, :2], triplets[:, ::2], rng)
+    if judged.classes is not None:
+        _say(options.verbose, "triplets: drawn anew from their classes; update takes them as given")
+        triplets = _random_triplets(judged.classes, len(triplets), rng)
+        judged = judged._replace(similar=_enough_of(triplets[:, :2], rng))
 
     weights = np.ones(X.shape[1], np.float32)
     R = np.eye(E.shape[1])
     if start.R is None:  # an `init` takes the place of the closed form
-        weights, start, R = _closed_form(Z, similar, dissimilar, start, rng)
-        E = _product(start.coordinates(Z * weights), R)
+        start, weights, Y = _choose_given_start(Z, judged, start, options)
+        R = _closed_form(Y, judged, X.shape[1], rng)
+        E = _product(Y, R)
     alpha = options.alpha or _ALPHA * min(len(triplets) / _FULL_STEP_TRIPLETS, 1)
-    count = options.max_iter or (1 if is_mined else _step_count(similar, E.shape[1]))
-    _say(options.verbose, f"triplets: {'mined' if is_mined else 'not mined'}, steps {count}")
+    count = options.max_iter or (1 if judged.is_mined else _step_count(triplets, E.shape[1]))
+    _say(options.verbose, f"triplets: {'mined' if judged.is_mined else 'not mined'}, steps {count}")
     steps = islice(_block_steps([_given_block(E, triplets)], alpha), count)
 
     def result(T: _Array, strength: float | None = options.strength) -> Any:
         return _in_callers_units(start, weights, R @ T @ T.T @ R.T, strength)
 
     T = _run(steps, result, options)
-    is_trusted = options.strength is not None or not is_mined
-    if is_trusted or _is_sound(_product(E, T), similar, dissimilar, classes, rng):
+    is_trusted = options.strength is not None or not judged.is_mined
+    if is_trusted or _is_sound(_product(E, T), judged, rng):
         return result(T)
     return result(T, strength=0)
+
+
+def _kept_triplets(triplets: _Array) -> _Array:
+    """Return the majority's answer to each question, once."""
+    i, j, k = triplets.T
+    questions = _numbered(_numbered(i, np.minimum(j, k)), np.maximum(j, k))
+    return triplets[_majority(questions, j < k, variants=questions)]
 
 
 def _given_block(E: _Array, triplets: _Array) -> _Block:
@@ -1737,9 +1918,9 @@ def _given_block(E: _Array, triplets: _Array) -> _Block:
     return _Block(E, places[0], places[1:, None])
 
 
-def _step_count(similar: _Array, d: int) -> int:
+def _step_count(triplets: _Array, d: int) -> int:
     """Return how many steps triplets can bear. Those that share a similar pair count as one."""
-    pair_count = len(np.unique(similar, axis=0))
+    pair_count = _numbered(triplets[:, 0], triplets[:, 1]).max() + 1
     return int(np.clip(np.sqrt(pair_count / (_PAIRS_PER_COLUMN * d)), 1, _MOST_STEPS))
 
 
@@ -1753,34 +1934,59 @@ _LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
-_ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+_HALF_POWER_PAIRS = 5  # and so it is from as few similar pairs as these
 
 
-def _is_majority(questions: _Array, answers: _Array) -> _Array:
-    """Mark the answers, each +1 or -1, that are not outvoted by others to the same question."""
-    _, question = np.unique(questions, axis=0, return_inverse=True)
-    question = question.ravel()
-    lead = np.bincount(question, answers)
-    return answers * lead[question] >= 0
+class _Judged(NamedTuple):
+    """Enough of a caller's pairs of each kind, and how they seem to have been picked."""
+
+    similar: _Array
+    dissimilar: _Array
+    is_mined: bool
+    classes: _Array | None  # that mined ones join up into
+
+
+def _judged(E: _Array, similar: _Array, dissimilar: _Array, rng: _Rng) -> _Judged:
+    """Look at some pairs under the start, in which the rows are E."""
+    some = _enough_of(similar, rng), _enough_of(dissimilar, rng)
+    is_mined = _share_nearer(E, *some) < _MINED
+    classes = _joined_classes(similar, dissimilar, len(E)) if is_mined else None
+    return _Judged(*some, is_mined, classes)
+
+
+def _majority(questions: _Array, answers: _Array, variants: _Array) -> _Array:
+    """Return where the answers, True or False, lie that are not outvoted on their question.
+
+    An answer that is repeated for the same variant of a question is listed once.
+    """
+    votes = np.where(answers, 1, -1)
+    lead = np.bincount(questions, votes)[questions]
+    kept = np.flatnonzero(votes * lead >= 0)  # in a tie, both answers stay
+    _, once = np.unique(2 * variants[kept] + answers[kept], return_index=True)
+    return kept[once]
 
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
     """Return the rows that were judged and some others, and the judgements as places among them."""
-    pool = np.union1d(given, _enough_of(np.arange(n), rng))
-    return pool, np.searchsorted(pool, given)
+    is_in_pool = np.zeros(n, bool)
+    is_in_pool[given] = True
+    is_in_pool[_enough_of(np.arange(n), rng)] = True
+    places = np.cumsum(is_in_pool) - 1
+    return np.flatnonzero(is_in_pool), places[given]
 
 
 def _differences(E: _Array, pairs: _Array) -> _Array:
     return E[pairs[:, 0]] - E[pairs[:, 1]]
 
 
-def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
-    """Return the chance that one of the first pairs is no farther than one of the second."""
-    P, Q = (_differences(E, rng.choice(pairs, _ENOUGH_ROWS)) for pairs in (first, second))
-    return np.mean(_squared_norms(P) <= _squared_norms(Q))
+def _share_nearer(E: _Array, first: _Array, second: _Array) -> Any:
+    """Return the chance that one of the first pairs is the nearer. A tie counts a half."""
+    P, Q = (_squared_norms(_differences(E, pairs)) for pairs in (first, second))
+    P.sort()
+    return np.mean(P.searchsorted(Q, "left") + P.searchsorted(Q, "right")) / (2 * len(P))
 
 
 def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
@@ -1796,14 +2002,13 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(
-    E: _Array, similar: _Array, dissimilar: _Array, classes: _Array | None, rng: _Rng
-) -> bool:
+def _is_sound(E: _Array, judged: _Judged, rng: _Rng) -> bool:
     """Tell mined judgements from swapped ones, which look the same at the start; warn of those.
 
-    They are sound if they join up into a few large `classes`, which swapped ones would deny.
+    They are sound if they join up into a few large classes, which swapped ones would deny.
     Otherwise learning must have brought the similar pairs nearer than random ones, in E.
     """
+    similar, dissimilar, _, classes = judged
     if classes is not None:
         first, second = classes[dissimilar.T]
         if np.mean(first == rng.permutation(second)) > _LARGE_CLASSES:
@@ -1811,9 +2016,8 @@ def _is_sound(
 
     # Random pairs are made by shuffling the partners, of each kind in turn. Similar pairs then
     # mostly stay similar if one class holds most rows, and mined dissimilar ones stay near.
-    share = max(
-        _share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in (similar, dissimilar)
-    )
+    shuffled = (np.resize(kind, (_ENOUGH_ROWS, 2)) for kind in (similar, dissimilar))
+    share = max(_share_nearer(E, similar, rng.permuted(pairs, axis=0)) for pairs in shuffled)
     by_chance = min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)  # a few are easily met
     if share >= _SOUND + by_chance:
         return True
@@ -1825,63 +2029,70 @@ def _is_sound(
     return False
 
 
-def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
-) -> tuple[_Array, _Start, _Array]:
-    """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
-
-    Small steps cannot turn the axes on a few judgements, so the steps begin from these.
-    """
-    similar = _enough_of(similar, rng)
-    P = _differences(Z, similar)
-    Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
-    Z = _less_its_mean(_enough_of(Z, rng))
-    start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
-    P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
-    values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
-    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
-    return weights, start, axes * values ** (power / 2)
+def _choose_given_start(
+    Z: _Array, judged: _Judged, start: _Start, options: _Options
+) -> tuple[_Start, _Array, _Array]:
+    """Do as `_choose_start` by a caller's pairs. Mined ones would favour any other start."""
+    if judged.is_mined:
+        start = start._replace(candidates=())
+    share_met = partial(_share_nearer, first=judged.similar, second=judged.dissimilar)
+    weigh = partial(_weigh_by_pairs, judged=judged)
+    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options)
 
 
-def _pair_weights(P: _Array, Q: _Array) -> _Array:
-    """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    spreads = np.array([np.mean(P**2, axis=0), np.mean(Q**2, axis=0)], float)
+def _weigh_by_pairs(Z: _Array, judged: _Judged) -> _Array:
+    """Stretch each column by how much more Q spreads in it than P does; return the weights."""
+    P_squared = _differences(Z, judged.similar) ** 2
+    Q_squared = _differences(Z, judged.dissimilar) ** 2
+    spreads = np.array([P_squared.mean(axis=0), Q_squared.mean(axis=0)], float)
     in_P, in_Q = spreads + _LEAST_SPREAD * spreads.mean() + _NEGLIGIBLE
-    standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
-    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * standard_error)
-    return np.exp(evidence / 2, dtype=np.float32)
+
+    # A few pairs easily miss a heavy tail. The normal law gives a square the relative variance 2.
+    relative_variance = Q_squared.var(axis=0) / (spreads[1] ** 2 + _NEGLIGIBLE)
+    variance = relative_variance.clip(2) * (1 / len(P_squared) + 1 / len(Q_squared))
+    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * np.sqrt(variance))
+    weights = np.exp(evidence / 2, dtype=np.float32)
+    Z *= weights
+    return weights
+
+
+def _closed_form(Y: _Array, judged: _Judged, d: int, rng: _Rng) -> _Array:
+    """Return the root of a first metric on Y, which stands for d columns.
+
+    Small steps cannot turn the axes on a few judgements, so the steps begin from this.
+    """
+    P = _differences(Y, judged.similar)
+    Q = _differences(Y, judged.dissimilar)
+    strangers = np.sqrt(2) * _less_its_mean(_enough_of(Y, rng))  # spread as random pairs are
+    values, axes = np.linalg.eigh(_contrast(P, Q, strangers, len(np.unique(judged.similar))))
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + d)
+    power *= len(P) / (_HALF_POWER_PAIRS + len(P))
+    return axes * values ** (power / 2)
 
 
 def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array:
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
-    With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
-    can measure only the largest variances of Sp, so the last of those is added to all.
+    With Sp the scatter of P, which `row_count` rows make up, and S that of the `strangers`, it is
+    I plus a multiple of the positive part of ``Sp^-1 - S^-1``.
     """
     if not P.any():  # copies say nothing
         return np.eye(P.shape[1])
-    variances, axes = _scatter(P)
-    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
-    variances += last_measured + _LEAST_VARIANCE * variances.mean()
-    whitening = axes / np.sqrt(variances)  # after which Sp is I
-    spread, axes = _scatter(strangers @ whitening)
-    directions = whitening @ axes
+
+    # Find the directions along which Sp is I and S is diagonal.
+    variances, axes = _measured_scatter(P, row_count, _LEAST_VARIANCE)
+    whitening = axes / np.sqrt(variances)
+    spread, turn = _scatter(strangers @ whitening)
+    directions = whitening @ turn
 
     # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
     stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
     shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
-    positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
+    spread = np.minimum(spread, shown)
+
+    positive_part = 1 - 1 / spread.clip(1)
     stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
     return np.eye(len(axes)) + directions * stress @ directions.T
-
-
-def _scatter(Z: _Array) -> tuple[_Array, _Array]:
-    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
-    Z = _floats(Z)
-    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
-    return variances.clip(0) + _NEGLIGIBLE, axes
 
 
 # ---- Streams
@@ -1962,11 +2173,13 @@ def _join(chunks: list[tuple[Any, _Array]]) -> tuple[Any, _Array]:
 
 _SVD_PASSES = 5  # of the paper's truncated SVD, after which it is as good as the full one
 _RIDGE = 1e-9  # added to an `init` of unit diagonal, so that no direction is lost for good
-_MOST_LOG = 14  # of a raised eigenvalue, either way, so that rounding leaves M definite
 
 
 def _fit(X: Any, labels: _Labels, start: _Start, options: _Options) -> Any:
-    if options.strategy in _BLOCK_STRATEGIES:
+    is_default = options.strategy in _BLOCK_STRATEGIES
+    if options.max_iter is None:
+        options = options._replace(max_iter=_MOST_CYCLES if is_default else _PAPER_CYCLES)
+    if is_default:
         return _fit_by_blocks(X, labels, start, options)
     return _fit_by_algorithm_3(X, labels.y, start, options)
 
@@ -1975,7 +2188,7 @@ def _fit_by_algorithm_3(X: Any, y: _Array, start: _Start, options: _Options) -> 
     """Rescale the rows, run the paper's experiment, and bring its result back to X's units."""
     rng = options.rng
     if start.is_compressed and start.rank:
-        some = _at_most_1(_rescaled(X, _draw(y, _ENOUGH_ROWS, rng), start.scale))
+        some = _at_most_1(_rescaled(X, _enough_of(np.arange(len(y)), rng), start.scale))
         start = start._replace(U=_truncated_svd(some, start.rank, _less_its_mean, _SVD_PASSES, rng))
     Z = _at_most_1(_rescaled(X, np.arange(len(y)), start.scale))
     U = start.U
@@ -1994,9 +2207,7 @@ def _fit_by_algorithm_3(X: Any, y: _Array, start: _Start, options: _Options) -> 
     return result(_run(cycles, result, options, tau))
 
 
-def _run(
-    cycles: _Cycles, result: Callable[[_Array], Any], options: _Options, tau: Any = None
-) -> _Array:
+def _run(cycles: _Cycles, result: Callable[[Any], Any], options: _Options, tau: Any = None) -> Any:
     """The one loop that reports and stops. `result` makes of a cycle's metric what the caller gets.
 
     With a `tol`, it stops once `tau`, the total disorder, has changed by at most that share.
@@ -2010,7 +2221,7 @@ def _run(
             taus.append(tau(F))
             if iteration > 1 and abs(taus[-1] - taus[-2]) <= options.tol * taus[-2]:
                 return F
-    if options.tol is not None:
+    if options.tol is not None and iteration == options.max_iter:  # or more would not be made
         _warn(
             f"disorder has not settled in {iteration} cycles: raise max_iter or tol", RuntimeWarning
         )
@@ -2045,41 +2256,30 @@ def _power(F: _Array, exponent: Any) -> _Array:
     return vectors * values.clip(0) ** exponent @ vectors.T
 
 
-def _raised(F: _Array, exponent: float) -> _Array:
-    """Do as `_power`, within bounds that keep the result definite at any exponent."""
-    if exponent == 1:
-        return F
-    values, vectors = np.linalg.eigh(F)
-    return vectors * _bounded_power(values, exponent) @ vectors.T
-
-
-def _bounded_power(values: _Array, exponent: float) -> _Array:
-    logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
-    return np.exp(np.clip(exponent * logs, -_MOST_LOG, _MOST_LOG))
-
-
-def _dense_start(X: _Array, init: Any, standardize: bool, options: _Options) -> _Start:
+def _dense_start(X: _Array, init: Any, standardize: bool | None, options: _Options) -> _Start:
     """Start from `init`, or from the columns' scale."""
+    start = _rescaled_start(X, options)
     if init is not None:
-        scale, C = _check_init(init, _scale(X, options))
-        return _Start(scale, _definite_root(C))
+        scale, C = _check_init(init, start.scale)
+        return start._replace(scale=scale, R=_definite_root(C))
     n, d = X.shape
-    scale = _scale(X, options) if standardize else np.ones(d)
-    rank = _MOST_DIRECTIONS if d > min(n, _MOST_DIRECTIONS) else None
-    return _Start(scale, rank=rank, weighs_columns=bool(standardize))
+    start = start._replace(rank=_MOST_DIRECTIONS if d > min(n, _MOST_DIRECTIONS) else None)
+    return _standardized(start, standardize)
 
 
-def _compressed_start(d: int, basis: Any, init: Any) -> _Start:
+def _compressed_start(X: Any, basis: Any, init: Any, options: _Options) -> _Start:
     """Start from a caller's basis, or from an earlier result."""
+    d = X.shape[1]
+    columns = None if sparse.issparse(X) else _rescaled_start(X, options).columns
     U = None if basis is None else _check_basis(basis, "basis", d)
     if init is None:
-        return _Start(np.ones(d), U=U, is_compressed=True)
+        return _Start(np.ones(d), columns, U=U, is_compressed=True)
     if not isinstance(init, CompressedMetric):
         raise TypeError(f"init must be a CompressedMetric here; got {type(init).__name__}")
     init = _check_compressed(init, d)
     if U is not None and (U.shape != init.U.shape or not np.allclose(U, init.U, atol=_SLACK)):
         raise ValueError("basis differs from init.U; pass init alone, which holds its basis")
-    return _Start(init.scale, _definite_root(init.F), init.U, is_compressed=True)
+    return _Start(init.scale, columns, _definite_root(init.F), init.U, is_compressed=True)
 
 
 def _definite_root(F: _Array) -> _Array:
@@ -2087,24 +2287,28 @@ def _definite_root(F: _Array) -> _Array:
     return _root(_power(F, 1) + _RIDGE * np.eye(len(F)))
 
 
-def _scale(X: Any, options: _Options) -> _Array:
-    """Return what the columns are divided by. Of a sparse X, a few are made dense at a time."""
-    if sparse.issparse(X):
-        X = X.tocsc()
-        scale = np.full(X.shape[1], _CONSTANT_SCALE)
-        filled = np.flatnonzero(np.diff(X.indptr))
-        for piece in _pieces(len(filled), _PIECE_ENTRIES // X.shape[0]):
-            scale[filled[piece]] = _scale(X[:, filled[piece]].toarray(), options)
-        return scale
-    if options.strategy in _BLOCK_STRATEGIES:
-        return _starting_scale(X, options.rng)
-    return _by_column(np.std, X)
+def _rescaled_start(X: _Array, options: _Options) -> _Start:
+    """Measure the columns, and start from their spread."""
+    if options.strategy not in _BLOCK_STRATEGIES:
+        return _Start(_standard_deviations(X))
+    columns = _measure(X, options.rng)
+    return _Start(_as_scale(columns.spread), columns)
+
+
+def _sparse_scale(X: Any, options: _Options) -> _Array:
+    """Return the scale of `_rescaled_start`, making a few columns dense at a time."""
+    X = X.tocsc()
+    scale = np.full(X.shape[1], _CONSTANT_SCALE)
+    filled = np.flatnonzero(np.diff(X.indptr))
+    for piece in _pieces(len(filled), _PIECE_ENTRIES // X.shape[0]):
+        scale[filled[piece]] = _rescaled_start(X[:, filled[piece]].toarray(), options).scale
+    return scale
 
 
 def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
     """Return some rows of `X / scale` as a new array, centred unless it is sparse."""
     if sparse.issparse(X):
-        return X[rows] @ _sparse_diagonal(1 / scale)
+        return _times_columns(X[rows], 1 / scale)
     Z = _floats(X[rows])
     Z -= _centre(Z)
     Z /= scale
@@ -2112,19 +2316,23 @@ def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
 
 
 def _times_columns(Z: Any, factors: _Array) -> Any:
-    """Multiply each column by its factor. A dense Z is overwritten, to save memory."""
+    """Multiply each column by its factor, in place, and return Z."""
     if sparse.issparse(Z):
-        return (Z @ _sparse_diagonal(factors)).sorted_indices()  # which subtract faster
-    Z *= factors
+        Z.data *= factors[Z.indices]
+    else:
+        Z *= factors
     return Z
 
 
-def _typical_length(Z: Any) -> float:
-    """Return the size of a typical row. For sparse ones that is the median of those with cells."""
-    if not sparse.issparse(Z):
-        return _spread_of_rows(Z)
-    squares = (Z * Z).sum(axis=1)
-    return np.sqrt(np.median(squares[squares > 0])) if squares.any() else 0
+def _tame_sparse(X: Any, rows: _Array, start: _Start) -> Any:
+    """Do as `_tame` for sparse rows, which are not centred. Their cells count as one column."""
+    Z = _rescaled(X, rows, start.scale)
+    sizes = np.abs(Z.data)
+    if sizes.any():
+        Z.data[sizes > _code_limit(sizes[None, sizes > 0])] = 0
+        squares = (Z * Z).sum(axis=1)
+        Z /= np.sqrt(np.median(squares[squares > 0]))
+    return Z.astype(np.float32)
 
 
 def _at_most_1(Z: Any) -> Any:
@@ -2157,78 +2365,126 @@ def _nearest_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int) 
         to_classmates = np.full(len(y), np.inf)
         to_classmates[own] = distances[own]
         to_classmates[i] = distances[own] = np.inf
-        similar = _least(to_classmates, noise, _SIMILAR_CHOICES)
-        return np.concatenate([similar, _least(distances, noise, _DISSIMILAR_CHOICES)])
+        similar = _least(to_classmates, noise, noise, _SIMILAR_CHOICES)
+        return np.concatenate([similar, _least(distances, noise, noise, _DISSIMILAR_CHOICES)])
 
     return _draw_triplets(np.ones(len(y)), _for_each_row(choices, D, y, n_jobs), N, rng)
 
 
-# ---- The starting scale, the same in both modules
+# ---- The columns' scale and codes, the same in both modules
 
 _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
+_KINDS_OF_CODE = 3  # different values that a column's codes may take,
+_WILD_SHARE = 0.02  # and one more for each cell in this share, as slips and glitches all differ
+_LEAST_ORDINARY = 8  # values beside the median's own; fewer leave such a jump by chance
+_CACHED_ENTRIES = 2**16  # of a temporary array that is to stay in the cache
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of an ordinary weight; a lighter one was constant for `init`
 
 
-def _starting_scale(X: _Array, rng: _Rng) -> _Array:
-    """Return how much two rows typically differ in each column, if they differ.
+class _Columns(NamedTuple):
+    """What is ordinary in each column of X."""
 
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
+    median: _Array
+    limit: _Array  # a value that lies farther than this from the median is a code
+    spread: _Array  # by how much two rows typically differ, if they differ; 0 if none do
+
+
+def _measure(X: _Array, rng: _Rng) -> _Columns:
+    """Measure the columns on enough of the rows."""
+    table = _measure_all(_enough_of(X, rng))
+    is_flat = _Columns(*table).spread == 0  # but the other rows may hold a rare value
+    table[:, is_flat] = _measure_all(X[:, is_flat])
+    return _Columns(*table)
+
+
+def _measure_all(X: _Array) -> _Array:
+    """Return the fields of `_Columns` as three rows, taking a few columns at a time.
+
+    The spread of a continuous column is its standard deviation. Every 0/1 column gets the same
+    spread, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = _by_column(_typical_difference, _enough_of(X, rng))
-    is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
-    return scale
-
-
-def _by_column(spread_of: Callable[..., _Array], X: _Array) -> _Array:
-    """Measure the spread of the columns, a few at a time, from their sorted deviations."""
-    scale = np.empty(X.shape[1])
+    table = np.empty((3, X.shape[1]))
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
-        columns = np.sort(_floats(X.T[piece]))
-        medians = columns[:, len(X) // 2]
-        spread = spread_of(columns - medians[:, None], axis=1)
-        least_spread = _CONSTANT * np.abs(medians) + 1 / _MOST_VALUE
-        scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
-    return scale
+        values = np.sort(_floats(X.T[piece]))  # a row for each column
+        median = values[:, len(X) // 2]
+        deviations = values - median[:, None]
+        sizes = np.abs(deviations)
+        limit = _code_limit(sizes)
+        spread = deviations.std(axis=1, where=sizes <= limit[:, None])
+        spread /= np.sqrt(_chance_to_differ(values) + _NEGLIGIBLE)
+        table[:, piece] = median, limit, _unless_rounding(spread, median)
+    return table
 
 
-def _typical_difference(deviations: _Array, axis: int) -> _Array:
-    """Return the root of each column's variance over the chance that two rows differ in it."""
-    n = deviations.shape[axis]
-    is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(np.where(is_new_value, np.arange(n), 0), axis)
-    chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
-    spread = deviations.std(axis, where=~_are_codes(deviations))
-    return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
+def _code_limit(sizes: _Array) -> _Array:
+    """Return the size beyond which a value is a code. A row of `sizes` is one column's.
 
-
-def _are_codes(deviations: _Array) -> _Array:
-    """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
-    sizes = np.abs(deviations)
+    The ordinary values end at the first wide jump among the farthest, or else with the last.
+    """
     suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
     farthest = np.sort(sizes)[:, -suspects - 1 :]
     is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
 
     # In a column of mostly one value, codes must be the fewer of the others.
-    rank_from_top = np.arange(is_jump.shape[1], 0, -1)
-    is_jump &= 2 * rank_from_top <= np.count_nonzero(sizes, axis=1, keepdims=True)
-    return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
+    codes = np.arange(is_jump.shape[1], 0, -1)  # that each jump would make
+    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - codes
+    is_jump &= ordinary >= codes.clip(_LEAST_ORDINARY)
+
+    # Many different values out there are real, such as those of a machine that is mostly idle.
+    is_new_value = farthest[:, 1:] > farthest[:, :-1]
+    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # beyond each jump
+    is_jump &= different <= _WILD_SHARE * sizes.shape[1] + _KINDS_OF_CODE
+    before_jump = farthest[:, :-1].min(axis=1, where=is_jump, initial=np.inf)
+    return _JUMP * np.minimum(before_jump, farthest[:, -1])
 
 
-def _spread_of_rows(Z: _Array) -> Any:
-    """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
-    spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
-    return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
+def _chance_to_differ(values: _Array) -> _Array:
+    """Return for each row of sorted values the chance that two of them differ."""
+    n = values.shape[1]
+    is_new_value = values[:, 1:] > values[:, :-1]
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(1, n), axis=1)
+    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
+
+
+def _unless_rounding(spread: _Array, centre: _Array) -> _Array:
+    """Count a spread as 0 if it is only the rounding of a constant column."""
+    return np.where(spread > _CONSTANT * np.abs(centre) + 1 / _MOST_VALUE, spread, 0)
+
+
+def _as_scale(spread: _Array) -> _Array:
+    return np.where(spread > 0, spread, _CONSTANT_SCALE)
+
+
+def _standard_deviations(X: _Array) -> _Array:
+    """Return the scale of z-scores, from which the papers' strategies start."""
+    pieces = _pieces(X.shape[1], _PIECE_ENTRIES // len(X))
+    spread = np.concatenate([_centred(X[:, piece]).std(axis=0) for piece in pieces])
+    return _as_scale(_unless_rounding(spread, _floats(_centre(X))))
+
+
+def _tame(X: _Array, rows: _Array, start: _Start) -> _Array:
+    """Return some rows of `X / scale` as float32: centred, about 1 long, and with codes at 0.
+
+    Nothing later need then guard against a huge cell.
+    """
+    median, limit, spread = start.columns
+    length = np.linalg.norm(spread / start.scale) or 1
+    Z = np.empty((len(rows), X.shape[1]), np.float32)
+    for piece in _pieces(len(rows), _CACHED_ENTRIES // X.shape[1]):
+        deviations = _floats(X[rows[piece]]) - median
+        deviations[np.abs(deviations) > limit] = 0
+        Z[piece] = deviations / (start.scale * length)
+    return Z
 
 
 def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
-    A column that was constant when `init` was learned joins alone, at an ordinary weight.
+    A column that was constant when `init` was learned got `_CONSTANT_SCALE`, and so a weight near
+    0 that no step could raise. It joins alone, at an ordinary weight.
     """
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
@@ -2250,10 +2506,9 @@ _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _ROUNDING = 2.5e-7  # of a squared distance in float32, for each column, as a share of the row's own
 _NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
-_LANES = 128  # anchors that are searched side by side; their distances then stay in the cache
+_ANCHORS_AT_ONCE = 128  # whose distances to a sample then stay in the cache
 _HEATS = 512  # among which a search deals the rows; with so many, two near ones seldom share one
-_INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
-_NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
+_INFINITE = np.float32(np.inf).view(np.int32)  # the bits of a distance that is passed over
 
 
 class _Sample(NamedTuple):
@@ -2274,31 +2529,51 @@ class _Block(NamedTuple):
 
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    return next(_draws(classes, size, rng))
+
+
+def _draws(classes: _Array, size: int, rng: _Rng) -> Iterator[_Array]:
+    """Do as `_draw`, again and again."""
     classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
-    if len(rows) <= size:
-        return rows
+    while len(rows) <= size:
+        yield rows
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
-    quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
-    quota[rng.random(len(sizes)) >= due / quota] = 0  # a class that is due less takes its chance
+    quotas = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
+    while True:
+        counts = quotas * (rng.random(len(sizes)) < due / quotas)  # one due less takes its chance
+        yield _deal(rows, sizes, counts, rng.random(counts.sum()))
 
-    # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
-    owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
-    stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    low = stretch * sizes[owner] // quota[owner]
-    high = (stretch + 1) * sizes[owner] // quota[owner]
-    nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
-    firsts = np.cumsum(sizes) - sizes
-    return rows[firsts[owner] + nth]
+
+@_jit
+def _deal(rows: _Array, sizes: _Array, counts: _Array, chances: _Array) -> _Array:
+    """Take a count of each class's rows at random, as a shuffle does. That reorders `rows`."""
+    drawn = np.empty(len(chances), np.int64)
+    number = 0  # of the rows drawn so far
+    start = 0  # of the class in `rows`
+    for label in range(len(sizes)):
+        end = start + sizes[label]
+        for place in range(start, start + counts[label]):
+            pick = place + int(chances[number] * (end - place))
+            rows[place], rows[pick] = rows[pick], rows[place]
+            drawn[number] = rows[place]
+            number += 1
+        start = end
+    return drawn
 
 
 def _lone_rows_as_one(classes: _Array) -> _Array:
     """Make one class of the rows that have no classmate, lest they crowd out those that teach."""
     is_lone = np.bincount(classes)[classes] == 1
     return np.where(is_lone, 0, classes + 1)
+
+
+def _numbered(first: _Array, second: _Array) -> _Array:
+    """Number the distinct pairs of two columns of whole numbers, in their order."""
+    return np.unique(first * (second.max() + 1) + second, return_inverse=True)[1]
 
 
 def _enough_of(X: _Array, rng: _Rng) -> _Array:
@@ -2310,13 +2585,27 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
 
     The result lists those rows, and so stands for all the triplets that they make. By default
-    every row is an anchor. Those that can make no triplet are left out.
+    every row is an anchor. Those that can make no triplet are left out, and so are those whose
+    label looks wrong.
     """
     if anchors is None:
         anchors = np.arange(len(E))
     left, right = _factors(E, E)
     noise = _ROUNDING * E.shape[1] * _squared_norms(E)
-    return _Block(E, *_search(lambda own: left @ right[own].T, noise, sample, anchors, n_jobs))
+    return _Block(E, *_search(lambda own: left[own] @ right.T, noise, sample, anchors, n_jobs))
+
+
+@_jit
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
+    return D
 
 
 def _search(
@@ -2326,78 +2615,95 @@ def _search(
     anchors: _Array,
     n_jobs: int,
 ) -> tuple[_Array, _Array]:
-    """Return a block's anchors and near rows, given the float32 `distances` to a few anchors."""
-    tags = np.array([sample.classes, sample.groups], np.int32)
+    """Return a block's anchors and near rows, given the float32 `distances` from a few anchors."""
+    n = len(sample.rows)
+    groups = sample.groups.astype(np.int32)
+    class_edges = np.concatenate([[0], np.flatnonzero(np.diff(sample.classes)) + 1, [n]])
 
-    def search(piece: slice) -> list[_Array]:
+    def search(piece: slice) -> _Array:
         own = anchors[piece]
         D = distances(own)
-        dissimilar, Q = _nearest(D, noise[own], tags, own, _DISSIMILAR)
+        edge = class_edges.searchsorted(own, "right")
+        start = class_edges[edge - 1]  # of each anchor's class
+        end = class_edges[edge]
+        dissimilar, Q = _nearest(D, own, groups, noise[own], end, start + n)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
         floor = noise[own] + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
-        similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
-        return [similar, dissimilar]
+        similar, P = _nearest(D, own, groups, floor, start, end)
 
-    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
+        # If many classmates all lie beyond the dissimilar rows, the anchor's label may be wrong.
+        is_doubted = np.isfinite(P[-1]) & (P[0] > Q[-1])
+        return np.array([np.where(is_doubted, own, similar), dissimilar])
+
+    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _ANCHORS_AT_ONCE), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return anchors[has_both], near.compress(has_both, axis=2)
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int
+    D: _Array, anchors: _Array, groups: _Array, floor: _Array, start: _Array, end: _Array
 ) -> tuple[_Array, _Array]:
-    """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
+    """Return the places and distances of each anchor's nearest rows, as (k, a). D is (a, rows).
 
-    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows beyond an
-    anchor's `floor` are tried.
+    An anchor tries the rows from its `start` to its `end`, going on from the last row to the
+    first. It passes over its own group, and rows no farther than its `floor`.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
-    place_bits = np.int32(2 ** len(D).bit_length() - 1)
-    slots = np.empty((_NEIGHBOURS, _LANES), np.int32)
-    keys = slots[:, : len(anchors)]
-    keys[:] = _INFINITE | anchors
-    own_tags = tags.take(anchors, axis=1)
-    _keep_least(D.view(np.int32), floor.view(np.int32), tags, own_tags, kind, ~place_bits, slots)
-    return keys & place_bits, (keys & ~place_bits).view(np.float32)
+    place_bits = np.int32(2 ** len(groups).bit_length() - 1)
+    keys = np.empty((_NEIGHBOURS, len(anchors)), np.int32)
+    winners = np.empty(min(_HEATS, len(groups)), np.int32)
+    bits = D.view(np.int32), floor.view(np.int32)
+    _least_keys(*bits, groups, groups[anchors], start, end, ~place_bits, winners, keys)
+    places = np.where(keys < _INFINITE, keys & place_bits, anchors)
+    return places, (keys & ~place_bits).view(np.float32)
 
 
 @_jit
-def _keep_least(
+def _least_keys(
     D: _Array,
     floor: _Array,
-    tags: _Array,
-    own_tags: _Array,
-    kind: int,
+    groups: _Array,
+    own_groups: _Array,
+    start: _Array,
+    end: _Array,
     distance_bits: int,
-    slots: _Array,
+    winners: _Array,
+    keys: _Array,
 ) -> None:
-    """Pass each row's key through each anchor's sorted slots; see `_nearest`.
+    """Find each anchor's least `keys`; see `_nearest`.
 
-    Nothing in the loop over the anchors branches, so it runs on many of them at once.
+    Beyond `_HEATS` rows this is approximate. The rows are dealt into that many heats, and only the
+    winner of each goes on to the final. So the inner loops need no branch, and vectorise.
     """
-    slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    winners = np.empty(len(floor), np.int32)
-    for heat in range(min(_HEATS, len(D))):
-        for a in range(len(floor)):
-            winners[a] = _NEVER
-        for place in range(heat, len(D), _HEATS):
-            label = tags[0, place]
-            group = tags[1, place]
-            distances = D[place]
-            for a in range(len(floor)):
-                is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
-                key = np.int32((distances[a] & distance_bits) | place)
-                key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
-                winners[a] = min(winners[a], key)
-        for a in range(len(floor)):
-            key = winners[a]
-            for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
-                kept = slots[nth, a]
-                slots[nth, a] = min(kept, key)
-                key = max(kept, key)
+    n = len(groups)
+    for a in range(len(D)):
+        for heat in range(len(winners)):
+            winners[heat] = _INFINITE
+
+        first = start[a]
+        while first < end[a]:  # deal the next rows, one to each heat
+            place = first % n
+            distance = D[a, place:]
+            group = groups[place:]
+            heats = winners[place % _HEATS :][: end[a] - first][: n - place]
+            for h in range(len(heats)):
+                key = distance[h]
+                if group[h] == own_groups[a]:
+                    key = _INFINITE
+                if distance[h] <= floor[a]:
+                    key = _INFINITE
+                heats[h] = min(heats[h], np.int32(key & distance_bits | place + h))
+            first += len(heats)
+
+        last = np.int32(-1)
+        for nth in range(_NEIGHBOURS):  # the final
+            least = _INFINITE
+            for heat in range(len(winners)):
+                least = min(least, winners[heat] if winners[heat] > last else _INFINITE)
+            keys[nth, a] = last = least
 
 
 # ---- Distances for the caller
@@ -2406,7 +2712,7 @@ def _keep_least(
 def _terms(M: Any, d: int) -> list[tuple[int, Any]]:
     """Write a metric as terms (sign, A), each of which adds ``sign * |z @ A|^2`` to a distance."""
     if not isinstance(M, CompressedMetric):
-        return [(1, _components(M, d).T)]
+        return [(1, _any_factor(M, d)[0].T)]
     U, F, scale = _check_compressed(M, d)
     rescale = _sparse_diagonal(1 / scale)
     return [(1, rescale), (1, rescale @ U @ _power(F, 0.5)), (-1, rescale @ U)]  # equation (8)
@@ -2417,8 +2723,9 @@ def _accurate_distances(both: Any, n: int, terms: list[tuple[int, Any]]) -> _Arr
     m = both.shape[0] - n
     D = np.zeros((n, m))
     norms = np.zeros((n, 1))
+    centred = both if sparse.issparse(both) else _centred(both)
     for sign, A in terms:
-        E = (both if sparse.issparse(both) else _centred(both)) @ A
+        E = centred @ A
         queries = E[:n]
         candidates = E[n:]
         norms[:, 0] += (queries * queries).sum(axis=1)
@@ -2450,15 +2757,20 @@ def _product(A: Any, B: _Array) -> _Array:
     return A @ B.astype(A.dtype, copy=False)
 
 
-def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
-    """Check a metric for d columns, and return its L, ordered as `components` says."""
+def _any_factor(M: Any, d: int | None) -> tuple[_Array, _Array]:
+    """Check a metric for d columns. Return some L with ``L.T @ L == M``, and its columns' norms."""
     C, norms = _check_metric(M, "M", d)
     values, vectors = np.linalg.eigh(C)
     kept = values > _ROUNDING_VALUE * len(C) * values[-1]
-    L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
+    return (vectors[:, kept] * np.sqrt(values[kept])).T * norms, norms
+
+
+def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
+    """Check a metric for d columns, and return its L, ordered as `components` says."""
+    L, norms = _any_factor(M, d)
 
     # Among equal eigenvalues rounding would pick the axes, and differently on each machine.
-    spread = L * np.linspace(1, 1 + _RAMP, len(C))
+    spread = L * np.linspace(1, 1 + _RAMP, len(norms))
     if X is not None:
         E = _less_its_mean(X) @ spread.T
         spread = E.T @ E
@@ -2478,16 +2790,6 @@ def _say(verbose: bool, news: str) -> None:
         print(__name__, news, file=sys.stderr)
 
 
-def _warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
-
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
@@ -2504,7 +2806,8 @@ _FOR_SPARSE_JUDGEMENTS = (
 )
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _FOR_TARGETS = ": for several numbers a row, call ldmlt.fit_regression on each column"
-_FOR_TAGS = _FOR_TARGETS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
+_FOR_LEVELS = _FOR_TARGETS + "; for coarse and fine classes, pass one column of them"
+_FOR_TAGS = _FOR_LEVELS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
 
 
 def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
@@ -2704,7 +3007,8 @@ def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
         rows = rows.reshape(0, count)
     is_table = rows.shape[1:] == (count,) and rows.dtype != bool
     _require(is_table, name, f"(m, {count}) row indices of X", (rows.shape, rows.dtype.name))
-    is_index = np.isin(_floats(rows), np.arange(n))
+    numbers = _floats(rows)
+    is_index = numbers == numbers.round().clip(0, n - 1)
     if not is_index.all():
         cell = _cell(value, rows, name, np.argwhere(~is_index)[0])
         raise ValueError(f"{cell}, but row indices of X are whole numbers from 0 to {n - 1}")
@@ -2810,7 +3114,7 @@ class _Options(NamedTuple):
     strategy: str
     strength: float | None
     alpha: float | None
-    max_iter: int | None
+    max_iter: Any  # None until the fit has put in its default
     tol: float | None
     n_jobs: int
     rng: _Rng
@@ -2850,7 +3154,8 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
     are_sets = len(shape) == 2 and shape[1] > 1
     if strategy not in _BLOCK_STRATEGIES and (are_sets or groups is not None):
         raise ValueError(f"strategy={strategy!r} takes no groups or label sets: use 'nearest'")
-    if not are_sets:
+    is_text = are_sets and not sparse.issparse(y) and isinstance(np.asarray(y[:1]).item(0), str)
+    if is_text or not are_sets:  # text in several columns is refused there, with advice
         classes = _check_classes(_dense(y), n)
         return _Labels(classes, _cut_classes, _check_groups(groups, n, np.arange(n), classes))
 
@@ -2858,7 +3163,7 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
     _require(shape[0] == n, "y", f"of {n} rows", shape)
     odd = np.setdiff1d(sets.data, (0, 1))
     if len(odd):
-        raise ValueError(f"a matrix y must hold only 0 and 1, but has {odd[0]:g}{_FOR_TARGETS}")
+        raise ValueError(f"a matrix y must hold only 0 and 1, but has {odd[0]:g}{_FOR_LEVELS}")
     if not any(1 < count < n for count in sets.sum(axis=0)):
         raise ValueError("y needs a label that two or more rows have, but not all")
     return _Labels(sets, _cut_label_sets, _check_groups(groups, n, *sets.nonzero()))
@@ -2866,7 +3171,11 @@ def _check_y(y: Any, groups: Any, n: int, strategy: str) -> _Labels:
 
 def _check_target(y: Any, groups: Any, n: int) -> _Labels:
     """Read y as one number for each row."""
-    levels = _levels(_check_array(_check_labels(y, n, "y", _FOR_TARGETS), "y"))
+    target = _check_array(y, "y")
+    _require(target.shape[:1] == (n,), "y", f"of length {n}", target.shape)
+    if target.size > n:
+        raise ValueError(f"y must be 1-D, but y[0] holds several values{_FOR_TARGETS}")
+    levels = _levels(target.ravel())
     thirds = np.digitize(levels, [1 / 3, 2 / 3])
     return _Labels(levels, _cut_target, _check_groups(groups, n, np.arange(n), thirds))
 

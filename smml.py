@@ -53,9 +53,17 @@ Departures from the paper
     1. With the paper's y, the sign in (4), (5) and (7) rewards violations; `sign` is -y.
     2. After each epoch, w is summed anew from the multipliers, and takes steps (4) alone.
     3. A pair's step turns U by a bounded angle, and tau grows or shrinks after each epoch.
-    4. The paper gives no algorithm for (7). The batch solver is this module's own.
-    5. M0 enters as a change of coordinates, after which w0 is 1.
-    6. The default pairs, targets and start are not the paper's. `PAPER` is.
+    4. The batch solver, which is the default, is this module's own: the paper's is "online", and
+       it gives none for (7).
+    5. Only `PAPER` starts from a random U. `solve` starts from `_first_guess`, even online, as
+       that solver then stops short less often.
+    6. M0 enters as a change of coordinates, after which w0 is 1.
+    7. `PAPER` starts from z-scores, draws half of its pairs from each kind, and takes its
+       targets' percentiles from at most 1,000 rows.
+    8. The default pairs, targets and start are not the paper's.
+
+The online steps amplify rounding. So with one seed, `PAPER` takes another path, and ends at another
+M, on another processor or NumPy.
 """
 
 from __future__ import annotations
@@ -121,6 +129,16 @@ def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return njit()
 
 
+def _warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called this module."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 _MOST_COLUMNS = 12_000  # of a dense M; a fit on more would not fit a 16 GiB machine
 
 
@@ -152,7 +170,7 @@ def fit(
     tol: float | None = None,
     init: ArrayLike | None = None,
     block_size: int | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
@@ -171,18 +189,22 @@ def fit(
         paired, so the metric serves new groups.
     rank : int, optional
         The most that M's rank may be; lowered to what the data have. Full by default.
-    solver, loss, regularizer, max_iter, block_size
+    solver, loss, max_iter, block_size
         As in `solve`.
+    regularizer : {"frobenius", "logdet", "trace"} or callable
+        As in `solve`. A function of your own gets none of the cycles that move M0 (see
+        `strategy`), so on a table with many rows it can learn far less.
     tol : float, optional
         As in `solve`. The pairs are only a sample, so the default is a loose 0.1, with no warning
         if `max_iter` comes first. With "random" it is 0.01.
     strategy : {"nearest", "random"}
         "nearest" pairs a sample of rows with their near neighbours of both kinds, sets
         targets in each row's own scale, and picks again as the metric improves. With many
-        rows for each column, it first moves M0 in up to 28 short rounds: at most half of
-        `max_iter`, and none if `regularizer` is a function. "random" is section 4: 900 random
-        pairs, a random start, and as targets the 1st and 99th percentile of the distances among
-        at most 1,000 rows.
+        rows for each column, it first moves M0 in short cycles, for as long as they agree: at
+        most 28, and half of `max_iter`. On a large table their agreement also sets how much is
+        kept, unless you pass a `gamma`; a UserWarning says if they never agree.
+        "random" is section 4: 900 random pairs, a random start, and as targets the 1st and 99th
+        percentile of the distances among at most 1,000 rows.
     gamma : float, optional
         How much violated pairs count against the regulariser. It is free of units:
         distances are divided by a typical one, and gamma is multiplied by d / pairs. By
@@ -192,16 +214,18 @@ def fit(
         The paper's M0, in the units of X: the metric to start from and to stay near,
         such as an inverse covariance or an earlier result. It replaces `standardize`.
         Directions that it ignores stay ignored; a full-rank "logdet" fit drops no more.
-    standardize : bool
-        Take as M0 a rescaling of the columns, which makes the result free of their
-        units, rather than the Euclidean distance. "nearest" then also weighs each column
-        by how clearly it parts the classes.
+    standardize : bool, optional
+        By default the fit starts from the columns rescaled, as they are, or whitened, whichever
+        gives clearly the best neighbours. It then weighs each column by how clearly it parts the
+        classes. True never starts from the columns as they are, so the result is exactly free of
+        their units. False starts from the Euclidean distance, and weighs nothing. This start is
+        M0. With "random" it is z-scores, unless this is False.
     n_jobs : int, optional
         Threads for the neighbour search; -1 is every core. It never changes the result.
     random_state : int, numpy.random.Generator or None
         The seed; None takes a fresh one.
     verbose : bool
-        Write a line a round to stderr.
+        Write to stderr the start that was chosen, and a line a round.
     callback : callable, optional
         Called after each round with a named tuple ``(iteration, metric, objective)``.
         Returning True stops the fit.
@@ -247,7 +271,7 @@ def fit_pairs(
     tol: float = 1e-3,
     init: ArrayLike | None = None,
     block_size: int | None = None,
-    standardize: bool = True,
+    standardize: bool | None = None,
     n_jobs: int | None = None,
     random_state: _Seed = 0,
     verbose: bool = False,
@@ -259,7 +283,9 @@ def fit_pairs(
     ----------
     pairs : (m, 2) array_like
         Row indices of X. Where a pair has several labels, that of the majority counts, once.
-        Beyond 131,072 pairs, a sample of that size is used.
+        Beyond 131,072 pairs, a sample of that size is used. If they look mined for being hard,
+        have no `targets`, and join up into classes, they are drawn anew from those; `solve` takes
+        yours exactly as given.
     labels : (m,) array_like
         +1 or True for a similar pair; -1, 0 or False for a dissimilar one.
     targets : (m,) array_like or tuple (near, far), optional
@@ -294,9 +320,8 @@ def fit_pairs(
         method, gamma, rank, max_iter, tol, n_jobs, random_state, verbose, callback
     )
     start = _start_for(data, init, standardize, False, options)
-    kept = _kept_pairs(given, sign, b, options.rng)
-    b = None if b is None else b[kept]
-    return _warn_if_zero(_fit_given(data, given[kept], sign[kept], b, start, options))
+    kept = _kept_pairs(_Given(given, sign, b), options.rng)
+    return _warn_if_zero(_fit_given(data, kept, start, options))
 
 
 def components(
@@ -324,7 +349,7 @@ def transform(X: ArrayLike, M: ArrayLike) -> _Array:
     return data @ _components(M, data.shape[1]).T
 
 
-# ---- The literal ones: each checks its input, and adds nothing to the equations
+# ---- The literal ones: each checks its input, and adds nothing to the paper's problem
 
 
 def cayley(U: ArrayLike, G: ArrayLike, tau: float) -> _Array:
@@ -373,8 +398,9 @@ def solve(
     rank : int, optional
         p, lowered to d if it is larger; d by default.
     solver : {"batch", "online"}
-        "batch" takes all pairs at once, and at full rank finds the optimum. "online" is section
-        3.3, a pair at a time. It solves problem (3) only, and stops short of the optimum: usually
+        "batch" is this module's own: it takes all pairs at once, and at full rank finds the
+        optimum. "online" is section 3.3, a pair at a time, but from a U that the gradient
+        suggests (departure 5). It solves problem (3) only, and stops short of the optimum: usually
         by 1%, but by 20% or more in blocks or at a large gamma.
     loss : {"squared_hinge", "hinge"}
         Problem (3) with its slacks eliminated, or problem (7).
@@ -657,12 +683,14 @@ _PAPER_PAIRS = 900  # table 1
 _TARGET_PERCENTILES = (1, 99)  # of all distances; the targets of the two kinds of pair
 
 
-def _random_pairs(X: _Array, y: _Array, rng: _Rng) -> _Pairs:
-    """Draw pairs, half of each kind."""
+def _random_pairs(
+    X: _Array, y: _Array, rng: _Rng, coordinates: Callable[[_Array], _Array] = np.asarray
+) -> _Pairs:
+    """Draw pairs, half of each kind. `coordinates` maps some rows of X to where M0 is I."""
     anchors, classmates, others = _random_triplets(y, _PAPER_PAIRS, rng).T
     similar = np.arange(_PAPER_PAIRS) % 2 == 0
-    Z = X[anchors] - X[np.where(similar, classmates, others)]
-    near, far = _distance_percentiles(X, _TARGET_PERCENTILES, rng)
+    Z = coordinates(X[anchors]) - coordinates(X[np.where(similar, classmates, others)])
+    near, far = _distance_percentiles(coordinates(X[_few_rows(X, rng)]), _TARGET_PERCENTILES)
     return _Pairs(Z, np.where(similar, 1.0, -1.0), np.where(similar, near, far))
 
 
@@ -688,9 +716,12 @@ def _random_triplets(y: _Array, N: int, rng: _Rng) -> _Array:
     return order[np.column_stack([i, j, k])]
 
 
-def _distance_percentiles(E: _Array, levels: tuple[int, int], rng: _Rng) -> _Array:
-    """Return percentiles of the distances among the rows of E, or among a sample of them."""
-    E = _centred(E[rng.permutation(len(E))[:_PERCENTILE_ROWS]])
+def _few_rows(X: _Array, rng: _Rng) -> _Array:
+    return rng.permutation(len(X))[:_PERCENTILE_ROWS]
+
+
+def _distance_percentiles(E: _Array, levels: tuple[int, int]) -> _Array:
+    E = _centred(E)
     D = _pairwise(E, E)[np.triu_indices(len(E), 1)]
     return np.percentile(D.clip(0), levels)
 
@@ -760,12 +791,16 @@ def _factors(A: _Array, B: _Array) -> tuple[_Array, _Array]:
 # One set of constants serves all data; docs/benchmarks.md says what they were chosen on.
 _NEAREST_GAMMA = 70_000.0  # over d^1.5, as more columns fit noise more easily
 _CYCLE_SHARE = 0.03  # of gamma, for a cycle that moves M0; with more it would follow the noise
+_STALL = 0  # a cycle that agrees less with the last one has stalled; small moves agree little
+_POWER_AT_0 = 0.2  # that a large table keeps if its cycles neither agree nor undo each other
+_MOST_STALLS = 4  # which end the cycles; three of them only bring the samples to their full size
 _SAMPLE_ROWS = 1792  # among which neighbours are first sought: the more, the nearer they are
 _ANCHORS = 1024  # those of a sample that make pairs, which set the solver's cost
 _PICKS = 6  # times that the last problem's pairs are picked; five lose on embeddings
 _PAIRS = 2  # of each kind for an anchor: its nearest, which decide a vote
 _NEAREST_TOL = 0.1  # the pairs are only a sample, so an exact solution gains nothing
 _GAP = 0.6  # targets lie this share from an anchor's radius, so that most pairs teach
+_USUAL_RADIUS = 35  # a percentile; below the median, lest half the rows lying far away set it
 _PICKING_DIRECTIONS = 30  # beyond a low rank, while pairs are picked; neighbours in few mislead
 
 
@@ -773,10 +808,12 @@ class _Start(NamedTuple):
     """The metric that a fit starts from: ``R R'`` on `X / scale`, or along U if there is one."""
 
     scale: _Array
+    columns: Any = None  # the `_Columns` of X, with the default strategy
     R: _Array | None = None  # the root of M0; None stands for I
     U: _Array | None = None
     rank: int | None = None  # of the U that the fit is to find; None if it is to find none
     weighs_columns: bool = False
+    candidates: tuple[str, ...] = ()  # the starts that may replace it: see `_choose_start`
 
     def coordinates(self, Z: Any) -> _Array:
         """Map rescaled rows to where this metric is the Euclidean one."""
@@ -800,55 +837,69 @@ def _fit_nearest(X: _Array, labels: _Labels, start: _Start, options: _Options) -
     rng = options.rng
     pool = _pool(X, labels.classes, labels.groups, rng)
     labels = _Labels(labels.classes[pool], labels.groups[pool])
-    tamed = _tame(_rescaled(X, pool, start.scale))
-    if start.weighs_columns:
-        weights = _column_weights(tamed, labels, options)
-        tamed *= weights
-        start = start._replace(scale=start.scale / weights)
-    start = _with_directions(start, tamed, labels.classes, rng)
-    E = start.coordinates(tamed)  # from here on, M0 is the identity
-    p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
+    Z = _tame(X, pool, start)
+    share_met = partial(_share_met, samples=labels.samples(_TRIAL_ROWS, rng))
+    weigh = partial(_weigh_columns, labels=labels, options=options)
+    start, weights, E = _choose_start(Z, labels.classes, start, share_met, weigh, options)
+    start = start._replace(scale=start.scale / weights)  # from here on, M0 is the identity
+    p = _lowered_rank(Z - Z[0], options)  # these span every difference of two rows
+    p = min(p, E.shape[1])
 
     def result(U: _Array, w: _Array) -> _Array:
         return _in_callers_units(start, options, *_cut(U, w, E, p))
 
-    gamma = options.gamma or _NEAREST_GAMMA / X.shape[1] ** 1.5
-    due = _cycle_count(labels.classes, X.shape[1])
-    rounds = _nearest_rounds(E, labels, due, gamma * X.shape[1], p, options)
-    return result(*_run(rounds, result, options))
+    return result(*_run(_nearest_rounds(E, labels, X.shape[1], p, options), result, options))
 
 
-def _nearest_rounds(
-    E: _Array, labels: _Labels, due: int, total_gamma: float, p: int, options: _Options
-) -> _Rounds:
-    """Move M0 for as many cycles as the rows can bear, and solve the caller's problem from there.
+def _nearest_rounds(E: _Array, labels: _Labels, d: int, p: int, options: _Options) -> _Rounds:
+    """Move M0 for as long as the cycles agree, and solve the caller's problem from there.
 
     One problem cannot take M far from its M0. So each cycle makes one round on fresh pairs, and
-    its metric is the next M0. Few rows get no such cycle. A cycle yields the mean metric so far,
-    with its root as U and a w of 1.
+    its metric is the next M0. The rows E stand for d columns.
+
+    Here U need not be orthonormal: only ``U diag(w) U'`` counts. A cycle yields as U a root of the
+    mean metric so far, with a w of 1.
     """
-    d = E.shape[1]
+    total_gamma = d * (options.gamma or _NEAREST_GAMMA / d**1.5)
     method = options.method._replace(regularizer=_REGULARIZERS["frobenius"])  # keeps w near 1
-    count = due - _LEAST_CYCLES  # `_picking_rounds` stands in for those
-    count = min(count, options.max_iter // 2)  # and gets at least half of the rounds
-    if options.method.regularizer not in _REGULARIZERS.values():
-        count = 0  # a caller's own may bound w, which only means something from the caller's M0
-    M0 = mean = np.eye(d)
-    for cycle in range(1, count + 1):
-        R = np.linalg.cholesky(M0)
-        pairs = _nearest_pairs(E, R, labels, _growth(cycle), options)
+
+    def move(R: _Array, growth: int) -> tuple[_Array, float]:
+        pairs = _nearest_pairs(E, R, labels, growth, options)
         pairs = pairs._replace(Z=_product(pairs.Z, R))  # where M0 is the identity
         problem = _per_pair(pairs, _CYCLE_SHARE * total_gamma, method)
-        U, w = _first_guess(problem, d, options.rng)
+        U, w = _first_guess(problem, len(R), options.rng)
         U, w, objective, _ = next(_rounds(problem, U, w, options))
-        M0 = _definite_square(R @ U * np.sqrt(w))
-        mean = _running_mean(mean, M0, cycle)
-        yield np.linalg.cholesky(mean), np.ones(d), objective, False
+        return U * np.sqrt(w), objective
 
-    R = np.linalg.cholesky(mean)
-    rounds = _picking_rounds(_product(E, R), labels, _growth(count), total_gamma, p, options)
+    is_large = _evidence(labels.classes) > _LARGE * _SAMPLE_ROWS
+    goes_by_agreement = is_large and options.gamma is None
+    count = _cycle_count(labels.classes, d, is_large, options)
+    R = np.eye(E.shape[1])
+    course = _Course(mean=R, growth=1, agreement=1)
+    power = 1.0
+    for course, objective in _cycles(move, len(R), count):
+        power = course.power() if goes_by_agreement else 1
+        R = np.linalg.cholesky(_raised(course.mean, power))
+        yield R, np.ones(len(R)), objective, False
+    if goes_by_agreement:
+        _say(options.verbose, f"agreement {course.agreement:.2f}: power {power:.2g}")
+        _warn_if_never_agreed(course)
+
+    last_gamma = total_gamma * power**2  # the last problem must not undo that caution
+    rounds = _picking_rounds(_product(E, R), labels, course.growth, last_gamma, p, options)
     for U, w, objective, has_settled in rounds:
         yield R @ U, w, objective, has_settled
+
+
+def _cycle_count(classes: _Array, d: int, is_large: bool, options: _Options) -> int:
+    """Return the most cycles that may move M0. A small table gets none."""
+    if options.method.regularizer not in _REGULARIZERS.values():
+        return 0  # a caller's own may bound w, which only means something from the caller's M0
+    count = min(_cycle_limit(classes, d), _MOST_CYCLES)
+    count -= _LEAST_CYCLES  # `_picking_rounds` stands in for those,
+    if is_large:
+        count = max(count, 2)  # but it takes two to agree
+    return min(count, options.max_iter // 2)
 
 
 def _picking_rounds(
@@ -882,19 +933,16 @@ def _nearest_pairs(
     E = E[sample.rows]
     anchors = _draw(sample.classes, _ANCHORS, options.rng)
     mapped, anchors, near = _near_triplets(_product(E, root), sample, options.n_jobs, anchors)
-    P, Q = _squared_norms(mapped[anchors] - mapped[near]).astype(float)  # each (nth, anchor)
-    radius = (P[:_PAIRS].max(axis=0) + Q[0]) / 2
-
-    # An anchor whose classmates all lie beyond its dissimilar rows may have a wrong label.
-    is_trusted = P[0] <= Q.max(axis=0)
-    if not is_trusted.any():  # one pair that any metric meets
+    if not len(anchors):  # one pair that any metric meets
         return _Pairs(0 * E[:1], np.ones(1), np.ones(1))
+    P, Q = _squared_distances(mapped, anchors, near[:, :_PAIRS].copy())  # each (nth, anchor)
+    radius = (P.max(axis=0) + Q[0]) / 2
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
-    # loss. The median keeps anchors in crowded places from ruling it instead.
-    unit = (radius + np.median(radius[is_trusted])) / 2
+    # loss. A usual radius keeps anchors in crowded places from ruling it instead.
+    unit = (radius + np.percentile(radius, _USUAL_RADIUS)) / 2
 
-    kind, nth, a = np.nonzero((near[:, :_PAIRS] != anchors) & is_trusted)  # one entry a pair
+    kind, nth, a = np.nonzero(near[:, :_PAIRS] != anchors)  # one entry a pair
     Z = _weighted(E[anchors[a]] - E[near[kind, nth, a]], unit[a] ** -0.5)
     sign = np.where(kind == _SIMILAR, 1.0, -1.0)
     return _Pairs(Z, sign, (1 - _GAP * sign) * (radius / unit)[a])
@@ -911,27 +959,85 @@ def _cut(U: _Array, w: _Array, E: _Array, p: int) -> tuple[_Array, _Array]:
 
 
 # ---- The length of a fit, the same in both modules
+#
+# While a fit has somewhere to go, each cycle moves the metric the way the last one did. A cycle
+# that does not is a stall: its move was mostly the noise of its sample.
 
-_LEAST_CYCLES = 4  # fewer stop short even on a small table
+_LEAST_CYCLES = 4  # that any table may get; fewer stop short
 _MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
+_ROWS_PER_CYCLE = 8  # for each column; with fewer, the cycles would agree on the table's noise
 _MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
+_LARGE = 3  # times a sample's rows, beyond which two samples share too few to agree on noise
+_POWER_RATE = 3  # of the power that a large table keeps, for each unit of agreement
+_LEAST_POWER = 0.03  # that it keeps all the same; SMML's gamma must stay above 0
 _LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
+_MOST_LOG = 14  # of a raised eigenvalue, either way, so that rounding leaves M definite
 _RECENCY = 4  # the last cycle counts about this many times as much as in a plain mean
 
 
-def _cycle_count(classes: _Array, d: int) -> int:
-    """Return how many cycles some rows can bear before the metric fits their noise.
+class _Course(NamedTuple):
+    """Where a fit stands after a cycle."""
 
-    That grows as the root of the rows for each column. A row with no classmate does not count.
+    mean: _Array  # of the cycles' metrics
+    growth: int  # how many times its first size a sample now is
+    agreement: float  # the greatest of any two cycles in a row; 1 before there are two
+
+    def power(self) -> float:
+        """Return the power of the mean that a large table keeps."""
+        return np.clip(_POWER_AT_0 + _POWER_RATE * self.agreement, _LEAST_POWER, 1)
+
+
+def _cycles(
+    move: Callable[[_Array, int], tuple[_Array, Any]], d: int, count: int
+) -> Iterator[tuple[_Course, Any]]:
+    """Move a metric from I, at most `count` times, until it has stalled `_MOST_STALLS` times.
+
+    ``move(R, growth)`` learns from a fresh sample under the metric R R'. It returns T, for which
+    R T is the new root, and a report. After each stall the samples are twice as large, so that they
+    show finer detail.
     """
-    sizes = np.bincount(classes)
-    rows = sizes[sizes > 1].sum()
-    return int(np.clip(np.sqrt(rows / d), _LEAST_CYCLES, _MOST_CYCLES))
+    R = mean = np.eye(d)
+    last_T = None
+    agreements: list[float] = []
+    stalls = 0
+    growth = 1
+    for cycle in range(1, count + 1):
+        T, report = move(R, growth)
+        if last_T is not None:
+            agreements.append(_agreement(last_T, T))
+            stalls += agreements[-1] < _STALL
+        last_T = T
+        R = R @ T
+        growth = min(2**stalls, _MOST_GROWTH)
+        mean = _running_mean(mean, _definite_square(R), cycle)
+        yield _Course(mean, growth, max(agreements, default=1)), report
+        if stalls == _MOST_STALLS:
+            return
 
 
-def _growth(cycle: int) -> float:
-    """Return how many times its first size a sample has. A denser one shows finer detail."""
-    return np.clip(cycle / _LEAST_CYCLES, 1, _MOST_GROWTH)
+def _agreement(last_T: _Array, T: _Array) -> float:
+    """Return the cosine of two moves in a row: 1 if they go the same way, and -1 if one undoes.
+
+    Where the metric between them is I, the last move was to ``last_T' last_T`` and the new one is
+    to ``T T'``. A multiple of I changes no neighbour, so it is taken out of both.
+    """
+    moves = last_T.T @ last_T, T @ T.T
+    last, new = (move - move.diagonal().mean() * np.eye(len(T)) for move in moves)
+    return np.vdot(last, new) / (np.linalg.norm(last) * np.linalg.norm(new) + _NEGLIGIBLE)
+
+
+def _cycle_limit(classes: _Array, d: int) -> int:
+    """Return how many cycles some rows of d columns can bear."""
+    return max(_evidence(classes) // (_ROWS_PER_CYCLE * d), _LEAST_CYCLES)
+
+
+def _warn_if_never_agreed(course: _Course) -> None:
+    if course.agreement < 0:
+        _warn(
+            "the steps on different samples never agreed, so little was learned: the start may be "
+            "best already, or the labels mostly wrong. To learn all the same, pass strength=1 to "
+            "ldmlt or a gamma to smml"
+        )
 
 
 def _definite_square(R: _Array) -> _Array:
@@ -949,6 +1055,19 @@ def _running_mean(mean: _Array, F: _Array, cycle: int) -> _Array:
     share = _RECENCY / (_RECENCY + cycle - 1)  # all of it, in the first cycle
     mixed = (1 - share) * F + share * mean  # the bracket above is F^-1 mixed mean^-1
     return mean @ np.linalg.solve(mixed, F)
+
+
+def _raised(F: _Array, exponent: float) -> _Array:
+    """Raise a metric to a power, within bounds that keep it definite."""
+    if exponent == 1:
+        return F
+    values, vectors = np.linalg.eigh(F)
+    return vectors * _bounded_power(values, exponent) @ vectors.T
+
+
+def _bounded_power(values: _Array, exponent: float) -> _Array:
+    logs = np.log(np.maximum(values, _NEGLIGIBLE, dtype=float))
+    return np.exp(np.clip(exponent * logs, -_MOST_LOG, _MOST_LOG))
 
 
 # ---- Problems (3) and (7), with any regulariser
@@ -1231,13 +1350,114 @@ def _rounding(A: _Array) -> float:
     return 16 * float(np.finfo(A.dtype).eps)
 
 
+# ---- The choice of start, the same in both modules
+#
+# A fit's steps are local, and cannot recover from a wrong start. So the rescaled columns give way
+# to the raw ones, or to whitened ones, if those meet clearly more of some triplets.
+
+_TRIAL_ROWS = 512  # at random, among which starts are compared, to a per cent or two
+_RAW_LEAD = 0.02  # the further share of the triplets that raw columns must meet,
+_WHITENED_LEAD = 0.1  # and whitened ones; the steps make up a smaller lead, with less noise
+_ONE_UNIT_COLUMNS = 15  # that must share the raw distance; in mixed units, a few rule it
+_ROWS_PER_VARIANCE = 8  # fewer make a direction look narrow by chance
+_FAINTEST = 1e-6  # variance that is whitened, as a share of the mean; less may be rounding
+_TINY32 = 1e-30  # added to a variance that may be zero; its root can be divided by in float32
+
+
+def _choose_start(
+    Z: Any,
+    classes: _Array,
+    start: _Start,
+    share_met: Callable[[_Array], float],
+    weigh: Callable[[Any], _Array],
+    options: _Options,
+) -> tuple[_Start, _Array, _Array]:
+    """Choose among a start's candidates by their `share_met`, and let `weigh` weigh the columns.
+
+    Returns the start, the weights, and the rows Y in which those two make the identity. The tamed
+    rows Z are changed in place.
+    """
+    chosen = "rescaled"
+    if "raw" in start.candidates and _has_one_unit(spread := start.columns.spread):
+        to_raw = np.float32(spread / spread.max())
+        if share_met(Z * to_raw) > share_met(Z) + _RAW_LEAD:
+            chosen = "raw"
+            start = start._replace(scale=_as_scale(np.sign(spread)))  # 1, unless it is constant
+            Z *= to_raw
+
+    weights = weigh(Z) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
+    start = _with_directions(start, Z, classes, options.rng)
+    Y = start.coordinates(Z)
+
+    if "whitened" in start.candidates:
+        some = _less_its_mean(_enough_of(Y, options.rng))
+        variances, axes = _measured_scatter(some, len(some), _FAINTEST)
+        R = axes / np.sqrt(variances)
+        whitened = _product(Y, R)
+        whitened -= _centre(whitened)  # an offset in which all rows agree has been inflated
+        if share_met(whitened) > share_met(Y) + _WHITENED_LEAD:
+            chosen = "whitened"
+            start = start._replace(scale=start.scale / weights, R=R)  # R fits the weighted columns
+            weights = np.ones_like(weights)
+            Y = whitened
+    _say(options.verbose and bool(start.candidates), f"start: {chosen} columns")
+    return start, weights, Y
+
+
+def _standardized(start: _Start, standardize: bool | None) -> _Start:
+    """Apply the caller's `standardize` to a rescaled start. Only a raw one depends on units."""
+    if standardize is None:
+        return start._replace(weighs_columns=True, candidates=("raw", "whitened"))
+    if standardize:
+        return start._replace(weighs_columns=True, candidates=("whitened",))
+    return start._replace(scale=np.ones_like(start.scale))
+
+
+def _has_one_unit(spread: _Array) -> bool:
+    """Tell whether many columns have a part in the raw distance."""
+    parts = (spread / _as_scale(spread.max())) ** 2
+    return parts.sum() ** 2 > _ONE_UNIT_COLUMNS * (parts @ parts)
+
+
+def _share_met(E: _Array, samples: list[_Sample]) -> float:
+    """Return the share of the samples' near triplets that the rows E meet. A tie counts a half.
+
+    Triplets of far rows would not tell two starts apart where a class has several clusters.
+    """
+    met = 0
+    for sample in samples:
+        block = _near_triplets(E[sample.rows], sample, n_jobs=1)
+        P, Q = np.where(block.near != block.anchors, _squared_distances(*block), np.nan)
+        outcomes = (1 + np.sign(Q - P[:, None])) / 2  # (similar, dissimilar, anchor)
+        met += np.nanmean(outcomes, axis=(0, 1)).sum()
+    return met / sum(len(sample.rows) for sample in samples)
+
+
+def _measured_scatter(Z: _Array, row_count: int, least: float) -> tuple[_Array, _Array]:
+    """Do as `_scatter`, but let no variance be so small that whitening would inflate chance.
+
+    The `row_count` rows that make up Z can measure only the largest variances. So the last of
+    those is added to all, and so is the `least` share of their mean.
+    """
+    variances, axes = _scatter(Z)
+    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
+    return variances + last_measured + least * variances.mean(), axes
+
+
+def _scatter(Z: _Array) -> tuple[_Array, _Array]:
+    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
+    Z = _floats(Z)
+    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
+    return variances.clip(0) + _TINY32, axes
+
+
 # ---- Preparing the rows, the same in both modules
 
 _POOL_ROWS = 2**16  # that a fit learns from; its samples could not make use of more
 _POOL_CELLS = 2**23  # which bound the memory of a wide pool, unless too few rows would be left
 _MOST_LEAD = 4  # times the rest of its class that one group may have in the pool
+_ROWS_PER_CASE = 10  # that count as evidence, at most, for each row outside the largest class
 _ENOUGH_ROWS = 4096  # to stand for all in a scale, a scatter or a basis, to a few per cent
-_WILD = 30  # a value this many times a typical row's length may be a code, such as -9999
 _COLUMN_ROUNDS = 3  # in which the columns are weighed; each finds better neighbours
 _COLUMN_ROWS = 1536  # of a sample that weighs them; with fewer, faint columns are missed
 _CHANCE = 3.0  # standard errors that are put down to chance, as many columns are tested
@@ -1253,13 +1473,23 @@ def _pool(X: Any, classes: _Array, groups: _Array, rng: _Rng) -> _Array:
     A group is first thinned to a few times the rest of its class. Otherwise a sample of the class
     would often hold that group alone, and so no similar rows.
     """
-    n = len(classes)
-    _, part, sizes = np.unique(classes * n + groups, return_inverse=True, return_counts=True)
-    own = sizes[part]  # the rows that share each row's class and group
+    part = _numbered(groups, classes)
+    own = np.bincount(part)[part]  # the rows that share each row's class and group
     rest = np.bincount(classes)[classes] - own
     chance_to_stay = np.where(rest == 0, 1, _MOST_LEAD * rest / own)
-    rows = np.flatnonzero(rng.random(n) < chance_to_stay)
+    rows = np.flatnonzero(rng.random(len(classes)) < chance_to_stay)
     return rows[_draw(classes[rows], _pool_size(X), rng)]
+
+
+def _evidence(classes: _Array) -> int:
+    """Return how many rows some labels are worth.
+
+    A row with no classmate teaches nothing. And beside a few known cases, the triplets of all the
+    other rows end in the same few.
+    """
+    sizes = np.bincount(classes)
+    cases = len(classes) - sizes.max()
+    return min(sizes[sizes > 1].sum(), _ROWS_PER_CASE * cases)
 
 
 def _pool_size(X: Any) -> int:
@@ -1267,19 +1497,8 @@ def _pool_size(X: Any) -> int:
     return int(np.clip(_POOL_CELLS * X.shape[0] / (X.size + 1), _ENOUGH_ROWS, _POOL_ROWS))
 
 
-def _tame(Z: Any) -> Any:
-    """Return rescaled rows as float32, at a typical length of 1 and with wild values at the centre.
-
-    Nothing later need then guard against a huge cell. Z itself is overwritten.
-    """
-    Z /= _typical_length(Z) or 1
-    Z[Z > _WILD] = 0
-    Z[Z < -_WILD] = 0
-    return Z.astype(np.float32)
-
-
-def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
-    """Give more weight to the columns that clearly part the classes, and less to others.
+def _weigh_columns(Z: _Array, labels: _Labels, options: _Options) -> _Array:
+    """Stretch the columns that clearly part the classes, and shrink others; return their weights.
 
     A useful column makes up more of the distance to an anchor's near dissimilar rows than
     of that to its similar ones. A t-test over the anchors tells that from chance. With one
@@ -1289,28 +1508,27 @@ def _column_weights(Z: _Array, labels: _Labels, options: _Options) -> _Array:
     weights = np.ones(Z.shape[1], np.float32)
     for _ in range(_COLUMN_ROUNDS):
         gains = []
+        evidence = 0
         for sample in labels.samples(_COLUMN_ROWS, options.rng):
             E, anchors, near = _near_triplets(Z[sample.rows] * weights, sample, options.n_jobs)
             own = E[anchors]
             shares = np.zeros((2, *own.shape), np.float32)  # (kind, anchor, column)
             for nth in range(_NEIGHBOURS):
-                shares += (E[near[:, nth]] - own) ** 2
+                shares += (E.take(near[:, nth], axis=0) - own) ** 2
             shares /= shares.sum(axis=2, keepdims=True)
             gains.append(shares[_DISSIMILAR] - shares[_SIMILAR])
+            evidence += min(_evidence(sample.classes), len(anchors))
         gain = np.concatenate(gains)  # (anchors, columns)
-        if len(gain):
-            t = gain.mean(axis=0) / (_standard_error(gain) + _NEGLIGIBLE)
+        if evidence:
+            standard_error = gain.std(axis=0, dtype=float) / np.sqrt(evidence)
+            t = gain.mean(axis=0) / (standard_error + _NEGLIGIBLE)
             change = _COLUMN_RATE * _beyond(t, _CHANCE)
             weights *= np.exp(change.clip(-_COLUMN_LIMIT, _COLUMN_LIMIT))
+    Z *= weights
     return weights
 
 
-def _standard_error(values: _Array) -> _Array:
-    """Return the standard error of each column's mean."""
-    return values.std(axis=0, dtype=float) / np.sqrt(len(values))
-
-
-def _beyond(evidence: _Array, chance: float) -> _Array:
+def _beyond(evidence: _Array, chance: Any) -> _Array:
     """Keep only the part of some evidence that lies beyond chance, on either side of 0."""
     return evidence - evidence.clip(-chance, chance)
 
@@ -1355,66 +1573,88 @@ _MINED_GAMMA = 2.0  # or this for mined pairs, whose optimum is worse than no le
 _GIVEN_TARGETS = (0.4, 1.4)  # times a pair's own distance, so that each pair has to move
 
 
-def _kept_pairs(pairs: _Array, sign: _Array, b: _Array | None, rng: _Rng) -> _Array:
-    """Return which pairs to learn from: the majority's answer, once, and not too many."""
-    questions = np.sort(pairs)
-    kept = np.flatnonzero(_is_majority(questions, sign))
-    judgements = np.column_stack([questions, sign] if b is None else [questions, sign, b])
-    _, once = np.unique(judgements[kept], axis=0, return_index=True)
-    kept = kept[once]
+class _Given(NamedTuple):
+    """A caller's pairs."""
+
+    pairs: _Array  # (m, 2) row numbers
+    sign: _Array
+    b: _Array | None  # their targets, if they have any
+
+
+def _kept_pairs(given: _Given, rng: _Rng) -> _Given:
+    """Keep the majority's answer on each pair, once for each target, and not too many."""
+    pairs, sign, b = given
+    first, second = pairs.T
+    questions = _numbered(np.minimum(first, second), np.maximum(first, second))
+    variants = questions if b is None else _numbered(questions, _encode(b))
+    kept = _majority(questions, sign > 0, variants)
     kinds = np.where(sign[kept] > 0, _SIMILAR, _DISSIMILAR)
-    return kept[_draw(kinds, _MOST_PAIRS, rng)]
+    kept = kept[_draw(kinds, _MOST_PAIRS, rng)]
+    return _Given(pairs[kept], sign[kept], None if b is None else b[kept])
 
 
-def _fit_given(
-    X: _Array, pairs: _Array, sign: _Array, b: _Array | None, start: _Start, options: _Options
-) -> _Array:
+def _fit_given(X: _Array, given: _Given, start: _Start, options: _Options) -> _Array:
     """Take as M0 what the pairs say in closed form, and solve from there."""
     rng = options.rng
     d = X.shape[1]
-    pool, pairs = _pool_of_given(pairs, len(X), rng)
-    tamed = _tame(_rescaled(X, pool, start.scale))
-    is_similar = sign > 0
-    similar = pairs[is_similar] if is_similar.any() else np.zeros((1, 2), int)  # says nothing
-    dissimilar = pairs[~is_similar]
-    if is_similar.all():  # random pairs stand in
-        dissimilar = rng.integers(len(pool), size=(_ENOUGH_ROWS, 2))
-    is_mined = _share_nearer(start.coordinates(tamed), similar, dissimilar, rng) < _MINED
-    classes = _joined_classes(similar, dissimilar, len(pool)) if is_mined else None
-    if classes is not None and b is None:  # a caller's targets belong to the pairs as given
-        triplets = _random_triplets(classes, len(pairs), rng)
-        pairs = np.where(is_similar[:, None], triplets[:, :2], triplets[:, ::2])
-        similar = triplets[:, :2]
+    pool, pairs = _pool_of_given(given.pairs, len(X), rng)
+    Z = _tame(X, pool, start)
+    judged = _judged(start.coordinates(Z), *_both_kinds(pairs, given.sign, len(Z), rng), rng)
+    if judged.classes is not None and given.b is None:  # targets belong to the pairs as given
+        _say(options.verbose, "pairs: drawn anew from their classes; solve takes them as given")
+        triplets = _random_triplets(judged.classes, len(pairs), rng)
+        pairs = np.where(given.sign[:, None] > 0, triplets[:, :2], triplets[:, ::2])
+        judged = judged._replace(similar=_enough_of(triplets[:, :2], rng))
+    gamma = options.gamma or _given_gamma(given.sign, d, judged.is_mined)
+    _say(
+        options.verbose, f"pairs: {'mined' if judged.is_mined else 'not mined'}, gamma {gamma:.3g}"
+    )
 
-    # Pairs of one kind alone could only shrink M, or only stretch it, so they count little.
-    squared_pairs = 4 * (np.sum(sign > 0) + 1) * (np.sum(sign < 0) + 1)
-    most_gamma = _MINED_GAMMA if is_mined else _MOST_GIVEN_GAMMA
-    gamma = options.gamma or min(_GIVEN_GAMMA * squared_pairs / d**2, most_gamma)
-    _say(options.verbose, f"pairs: {'mined' if is_mined else 'not mined'}, gamma {gamma:.3g}")
+    def pose(M0: _Start) -> tuple[_Array, _Pairs, _Start]:
+        """Return the rows and the pairs where M0 is I, and M0 at the size of the targets."""
+        rows = _tame(X, pool, M0) if given.b is None else _rescaled(X, pool, M0.scale)
+        E = M0.coordinates(rows)
+        posed, size = _posed(_differences(E, pairs), given.sign, given.b, M0.weighs_columns)
+        return E, posed, M0._replace(scale=M0.scale * size)
 
-    M0 = start
-    if start.R is None:
-        if b is not None and options.rank is None:  # the part outside U would spoil the targets
-            M0 = start._replace(rank=None)
-        weights, M0, R = _closed_form(tamed, similar, dissimilar, M0, rng)
-        M0 = M0._replace(scale=start.scale / weights, R=R)
-        tamed *= weights
-    E = M0.coordinates(tamed if b is None else _rescaled(X, pool, M0.scale))  # targets have units
-    posed, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
+    if given.b is not None and options.rank is None:  # a part outside U would spoil the targets
+        start = start._replace(rank=None)
+    E, posed, M0 = pose(_first_metric(Z, judged, start, options) if start.R is None else start)
     problem = _per_pair(posed, gamma * d, options.method)
     p = _lowered_rank(posed.Z, options)
-    result = partial(_in_callers_units, M0._replace(scale=M0.scale * size), options)
-    U, w = _run(_rounds(problem, *_first_guess(problem, p, rng), options), result, options)
-    is_trusted = options.gamma is not None or not is_mined
-    if is_trusted or _is_sound(E @ (U * np.sqrt(w)), similar, dissimilar, classes, rng):
-        return result(U, w)
+    rounds = _rounds(problem, *_first_guess(problem, p, rng), options)
+    U, w = _run(rounds, partial(_in_callers_units, M0, options), options)
 
-    # Return the start, at the rank and in the units that the caller asked for.
-    start = start._replace(U=M0.U)
-    E = start.coordinates(_rescaled(X, pool, start.scale))
-    _, size = _posed(_differences(E, pairs), sign, b, start.weighs_columns)
-    U = _leading_span(start.coordinates(tamed), p, rng)
-    return _in_callers_units(start._replace(scale=start.scale * size), options, U, np.ones(p))
+    is_trusted = options.gamma is not None or not judged.is_mined
+    if not (is_trusted or _is_sound(E @ (U * np.sqrt(w)), judged, rng)):
+        E, _, M0 = pose(start._replace(U=M0.U))  # the start, at the caller's rank and targets
+        U = _leading_span(E, p, rng)
+        w = np.ones(p)
+    return _in_callers_units(M0, options, U, w)
+
+
+def _both_kinds(pairs: _Array, sign: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
+    """Return the similar and the dissimilar pairs among n rows, with stand-ins for none."""
+    similar = pairs[sign > 0]
+    dissimilar = pairs[sign < 0]
+    if not len(similar):
+        similar = np.zeros((1, 2), int)  # a row and itself, which say nothing
+    if not len(dissimilar):
+        dissimilar = rng.integers(n, size=(_ENOUGH_ROWS, 2))
+    return similar, dissimilar
+
+
+def _given_gamma(sign: _Array, d: int, is_mined: bool) -> float:
+    """Pairs of one kind alone could only shrink M, or only stretch it, so they count little."""
+    squared_pairs = 4 * (np.sum(sign > 0) + 1) * (np.sum(sign < 0) + 1)
+    return min(_GIVEN_GAMMA * squared_pairs / d**2, _MINED_GAMMA if is_mined else _MOST_GIVEN_GAMMA)
+
+
+def _first_metric(Z: _Array, judged: _Judged, start: _Start, options: _Options) -> _Start:
+    """Join the chosen start, the columns' weights and the closed form into one M0."""
+    start, weights, Y = _choose_given_start(Z, judged, start, options)
+    R = _closed_form(Y, judged, Z.shape[1], options.rng)
+    return start._replace(scale=start.scale / weights, R=R if start.R is None else start.R @ R)
 
 
 def _posed(
@@ -1448,34 +1688,59 @@ _LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
 _MOST_CHANCE = 0.3  # and the most that is added to it for chance
 _LEAST_SPREAD = 0.1  # as a share of the mean, lest a column where pairs agree take all the weight
-_ROWS_PER_VARIANCE = 8  # of the similar pairs; fewer make a direction look narrow by chance
 _LEAST_VARIANCE = 1e-3  # as a share of the mean, for a direction in which they agree exactly
 _EUCLIDEAN_SHARE = 0.05  # that every direction keeps, or weak pairs would only inflate noise
 _HALF_POWER_COLUMNS = 60  # more columns fit more noise, so at this many only the root is kept
+_HALF_POWER_PAIRS = 5  # and so it is from as few similar pairs as these
 
 
-def _is_majority(questions: _Array, answers: _Array) -> _Array:
-    """Mark the answers, each +1 or -1, that are not outvoted by others to the same question."""
-    _, question = np.unique(questions, axis=0, return_inverse=True)
-    question = question.ravel()
-    lead = np.bincount(question, answers)
-    return answers * lead[question] >= 0
+class _Judged(NamedTuple):
+    """Enough of a caller's pairs of each kind, and how they seem to have been picked."""
+
+    similar: _Array
+    dissimilar: _Array
+    is_mined: bool
+    classes: _Array | None  # that mined ones join up into
+
+
+def _judged(E: _Array, similar: _Array, dissimilar: _Array, rng: _Rng) -> _Judged:
+    """Look at some pairs under the start, in which the rows are E."""
+    some = _enough_of(similar, rng), _enough_of(dissimilar, rng)
+    is_mined = _share_nearer(E, *some) < _MINED
+    classes = _joined_classes(similar, dissimilar, len(E)) if is_mined else None
+    return _Judged(*some, is_mined, classes)
+
+
+def _majority(questions: _Array, answers: _Array, variants: _Array) -> _Array:
+    """Return where the answers, True or False, lie that are not outvoted on their question.
+
+    An answer that is repeated for the same variant of a question is listed once.
+    """
+    votes = np.where(answers, 1, -1)
+    lead = np.bincount(questions, votes)[questions]
+    kept = np.flatnonzero(votes * lead >= 0)  # in a tie, both answers stay
+    _, once = np.unique(2 * variants[kept] + answers[kept], return_index=True)
+    return kept[once]
 
 
 def _pool_of_given(given: _Array, n: int, rng: _Rng) -> tuple[_Array, _Array]:
     """Return the rows that were judged and some others, and the judgements as places among them."""
-    pool = np.union1d(given, _enough_of(np.arange(n), rng))
-    return pool, np.searchsorted(pool, given)
+    is_in_pool = np.zeros(n, bool)
+    is_in_pool[given] = True
+    is_in_pool[_enough_of(np.arange(n), rng)] = True
+    places = np.cumsum(is_in_pool) - 1
+    return np.flatnonzero(is_in_pool), places[given]
 
 
 def _differences(E: _Array, pairs: _Array) -> _Array:
     return E[pairs[:, 0]] - E[pairs[:, 1]]
 
 
-def _share_nearer(E: _Array, first: _Array, second: _Array, rng: _Rng) -> Any:
-    """Return the chance that one of the first pairs is no farther than one of the second."""
-    P, Q = (_differences(E, rng.choice(pairs, _ENOUGH_ROWS)) for pairs in (first, second))
-    return np.mean(_squared_norms(P) <= _squared_norms(Q))
+def _share_nearer(E: _Array, first: _Array, second: _Array) -> Any:
+    """Return the chance that one of the first pairs is the nearer. A tie counts a half."""
+    P, Q = (_squared_norms(_differences(E, pairs)) for pairs in (first, second))
+    P.sort()
+    return np.mean(P.searchsorted(Q, "left") + P.searchsorted(Q, "right")) / (2 * len(P))
 
 
 def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | None:
@@ -1491,14 +1756,13 @@ def _joined_classes(similar: _Array, dissimilar: _Array, n: int) -> _Array | Non
     return classes if np.mean(first == second) <= _CONFLICTS else None
 
 
-def _is_sound(
-    E: _Array, similar: _Array, dissimilar: _Array, classes: _Array | None, rng: _Rng
-) -> bool:
+def _is_sound(E: _Array, judged: _Judged, rng: _Rng) -> bool:
     """Tell mined judgements from swapped ones, which look the same at the start; warn of those.
 
-    They are sound if they join up into a few large `classes`, which swapped ones would deny.
+    They are sound if they join up into a few large classes, which swapped ones would deny.
     Otherwise learning must have brought the similar pairs nearer than random ones, in E.
     """
+    similar, dissimilar, _, classes = judged
     if classes is not None:
         first, second = classes[dissimilar.T]
         if np.mean(first == rng.permutation(second)) > _LARGE_CLASSES:
@@ -1506,9 +1770,8 @@ def _is_sound(
 
     # Random pairs are made by shuffling the partners, of each kind in turn. Similar pairs then
     # mostly stay similar if one class holds most rows, and mined dissimilar ones stay near.
-    share = max(
-        _share_nearer(E, similar, rng.permuted(kind, axis=0), rng) for kind in (similar, dissimilar)
-    )
+    shuffled = (np.resize(kind, (_ENOUGH_ROWS, 2)) for kind in (similar, dissimilar))
+    share = max(_share_nearer(E, similar, rng.permuted(pairs, axis=0)) for pairs in shuffled)
     by_chance = min(2 * E.shape[1] / len(dissimilar), _MOST_CHANCE)  # a few are easily met
     if share >= _SOUND + by_chance:
         return True
@@ -1520,63 +1783,70 @@ def _is_sound(
     return False
 
 
-def _closed_form(
-    Z: _Array, similar: _Array, dissimilar: _Array, start: _Start, rng: _Rng
-) -> tuple[_Array, _Start, _Array]:
-    """Return the columns' weights, the start with its U, and a metric's root R on its coordinates.
-
-    Small steps cannot turn the axes on a few judgements, so the steps begin from these.
-    """
-    similar = _enough_of(similar, rng)
-    P = _differences(Z, similar)
-    Q = _differences(Z, _enough_of(dissimilar, rng))
-    weights = _pair_weights(P, Q) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
-    Z = _less_its_mean(_enough_of(Z, rng))
-    start = _with_directions(start, Z * weights, np.zeros(len(Z), int), rng)
-    P, Q, Y = (start.coordinates(rows * weights) for rows in (P, Q, Z))
-    values, axes = np.linalg.eigh(_contrast(P, Q, np.sqrt(2) * Y, len(np.unique(similar))))
-    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + len(weights))
-    return weights, start, axes * values ** (power / 2)
+def _choose_given_start(
+    Z: _Array, judged: _Judged, start: _Start, options: _Options
+) -> tuple[_Start, _Array, _Array]:
+    """Do as `_choose_start` by a caller's pairs. Mined ones would favour any other start."""
+    if judged.is_mined:
+        start = start._replace(candidates=())
+    share_met = partial(_share_nearer, first=judged.similar, second=judged.dissimilar)
+    weigh = partial(_weigh_by_pairs, judged=judged)
+    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options)
 
 
-def _pair_weights(P: _Array, Q: _Array) -> _Array:
-    """Weigh each column by how much more the differences Q spread in it than the differences P."""
-    spreads = np.array([np.mean(P**2, axis=0), np.mean(Q**2, axis=0)], float)
+def _weigh_by_pairs(Z: _Array, judged: _Judged) -> _Array:
+    """Stretch each column by how much more Q spreads in it than P does; return the weights."""
+    P_squared = _differences(Z, judged.similar) ** 2
+    Q_squared = _differences(Z, judged.dissimilar) ** 2
+    spreads = np.array([P_squared.mean(axis=0), Q_squared.mean(axis=0)], float)
     in_P, in_Q = spreads + _LEAST_SPREAD * spreads.mean() + _NEGLIGIBLE
-    standard_error = np.sqrt(2 / len(P) + 2 / len(Q))
-    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * standard_error)
-    return np.exp(evidence / 2, dtype=np.float32)
+
+    # A few pairs easily miss a heavy tail. The normal law gives a square the relative variance 2.
+    relative_variance = Q_squared.var(axis=0) / (spreads[1] ** 2 + _NEGLIGIBLE)
+    variance = relative_variance.clip(2) * (1 / len(P_squared) + 1 / len(Q_squared))
+    evidence = _beyond(np.log(in_Q / in_P), _CHANCE * np.sqrt(variance))
+    weights = np.exp(evidence / 2, dtype=np.float32)
+    Z *= weights
+    return weights
+
+
+def _closed_form(Y: _Array, judged: _Judged, d: int, rng: _Rng) -> _Array:
+    """Return the root of a first metric on Y, which stands for d columns.
+
+    Small steps cannot turn the axes on a few judgements, so the steps begin from this.
+    """
+    P = _differences(Y, judged.similar)
+    Q = _differences(Y, judged.dissimilar)
+    strangers = np.sqrt(2) * _less_its_mean(_enough_of(Y, rng))  # spread as random pairs are
+    values, axes = np.linalg.eigh(_contrast(P, Q, strangers, len(np.unique(judged.similar))))
+    power = _HALF_POWER_COLUMNS / (_HALF_POWER_COLUMNS + d)
+    power *= len(P) / (_HALF_POWER_PAIRS + len(P))
+    return axes * values ** (power / 2)
 
 
 def _contrast(P: _Array, Q: _Array, strangers: _Array, row_count: int) -> _Array:
     """Return a metric that stresses where random pairs differ more than similar ones do.
 
-    With Sp the scatter of P, and S that of random pairs, which the `strangers` have, it is I
-    plus a multiple of the positive part of ``Sp^-1 - S^-1``. The `row_count` rows that make up P
-    can measure only the largest variances of Sp, so the last of those is added to all.
+    With Sp the scatter of P, which `row_count` rows make up, and S that of the `strangers`, it is
+    I plus a multiple of the positive part of ``Sp^-1 - S^-1``.
     """
     if not P.any():  # copies say nothing
         return np.eye(P.shape[1])
-    variances, axes = _scatter(P)
-    last_measured = variances[-min(row_count // _ROWS_PER_VARIANCE + 1, len(variances))]
-    variances += last_measured + _LEAST_VARIANCE * variances.mean()
-    whitening = axes / np.sqrt(variances)  # after which Sp is I
-    spread, axes = _scatter(strangers @ whitening)
-    directions = whitening @ axes
+
+    # Find the directions along which Sp is I and S is diagonal.
+    variances, axes = _measured_scatter(P, row_count, _LEAST_VARIANCE)
+    whitening = axes / np.sqrt(variances)
+    spread, turn = _scatter(strangers @ whitening)
+    directions = whitening @ turn
 
     # Where the dissimilar pairs agree too, as all those of one site do, that says nothing.
     stretch = np.mean(strangers**2) / (np.mean(Q**2, dtype=float) + _NEGLIGIBLE)
     shown = stretch * np.mean((Q @ directions) ** 2, axis=0)
-    positive_part = 1 - 1 / np.minimum(spread, shown).clip(1)
+    spread = np.minimum(spread, shown)
+
+    positive_part = 1 - 1 / spread.clip(1)
     stress = positive_part * variances.mean() / _EUCLIDEAN_SHARE
     return np.eye(len(axes)) + directions * stress @ directions.T
-
-
-def _scatter(Z: _Array) -> tuple[_Array, _Array]:
-    """Return the eigenvalues and eigenvectors of the mean of zz' over the rows of Z."""
-    Z = _floats(Z)
-    variances, axes = np.linalg.eigh(Z.T @ Z / len(Z))
-    return variances.clip(0) + _NEGLIGIBLE, axes
 
 
 # ======== 4. Plumbing ======================================================================
@@ -1592,15 +1862,18 @@ _PAPER_TOL = 0.01  # the pairs are only a sample
 def _fit_random(X: _Array, labels: _Labels, start: _Start, options: _Options) -> _Array:
     """Rescale the rows, solve on the paper's pairs from a random U, and scale the result back."""
     rng = options.rng
-    rows = _draw(labels.classes, _ENOUGH_ROWS, rng)
-    E = start.coordinates(_rescaled(X, rows, start.scale))
-    d = E.shape[1]
-    Z, sign, b = _random_pairs(E, labels.classes[rows], rng)
+    centre = _floats(_centre(X))
+
+    def coordinates(rows: _Array) -> _Array:
+        return start.coordinates((_floats(rows) - centre) / start.scale)
+
+    Z, sign, b = _random_pairs(X, labels.classes, rng, coordinates)
+    d = Z.shape[1]
     unit = b.mean() or _squared_norms(Z).mean() or 1.0  # of distance, which frees gamma of units
     gamma = options.gamma or _PAPER_GAMMA
     problem = _per_pair(_Pairs(Z / np.sqrt(unit), sign, b / unit), gamma * d, options.method)
 
-    p = _lowered_rank(E - E[0], options)  # these span every difference of two rows
+    p = _lowered_rank(Z, options)
     rounds = _rounds(problem, _random_start(d, p, rng), np.ones(p), options)
     result = partial(_in_callers_units, start, options)
     return result(*_run(rounds, result, options))
@@ -1648,19 +1921,20 @@ def _in_callers_units(start: _Start, options: _Options, U: _Array, w: _Array) ->
 
 
 def _start_for(
-    X: _Array, init: Any, standardize: bool, is_paper: bool, options: _Options
+    X: _Array, init: Any, standardize: bool | None, is_paper: bool, options: _Options
 ) -> _Start:
     """Take as M0 a caller's `init`, the columns' scale, or the Euclidean distance."""
-    n, d = X.shape
-    scale = np.ones(d)
-    if standardize or init is not None:
-        scale = _by_column(np.std, X) if is_paper else _starting_scale(X, options.rng)
+    if is_paper:
+        start = _Start(_standard_deviations(X))
+    else:
+        columns = _measure(X, options.rng)
+        start = _Start(_as_scale(columns.spread), columns)
     if init is not None:
-        scale, C = _check_init(init, scale)
-        return _Start(scale, components(C).T)
+        scale, C = _check_init(init, start.scale)
+        return start._replace(scale=scale, R=components(C).T)
+    n, d = X.shape
     most = max(_MOST_DIRECTIONS, options.rank or 0)
-    rank = most if d > min(n, most) else None
-    return _Start(scale, rank=rank, weighs_columns=bool(standardize))
+    return _standardized(start._replace(rank=most if d > min(n, most) else None), standardize)
 
 
 def _rescaled(X: _Array, rows: _Array, scale: _Array) -> _Array:
@@ -1669,10 +1943,6 @@ def _rescaled(X: _Array, rows: _Array, scale: _Array) -> _Array:
     Z -= _centre(Z)
     Z /= scale
     return Z
-
-
-def _typical_length(Z: _Array) -> float:
-    return _spread_of_rows(Z)
 
 
 def _lowered_rank(Z: _Array, options: _Options) -> int:
@@ -1695,72 +1965,120 @@ def _warn_if_zero(M: _Array) -> _Array:
     return M
 
 
-# ---- The starting scale, the same in both modules
+# ---- The columns' scale and codes, the same in both modules
 
 _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
+_KINDS_OF_CODE = 3  # different values that a column's codes may take,
+_WILD_SHARE = 0.02  # and one more for each cell in this share, as slips and glitches all differ
+_LEAST_ORDINARY = 8  # values beside the median's own; fewer leave such a jump by chance
+_CACHED_ENTRIES = 2**16  # of a temporary array that is to stay in the cache
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
 _CONSTANT_SCALE = 1e100  # given to such a column: its unit is unknown, so it must not count
 _UNSEEN = _CONSTANT_SCALE**-0.5  # of an ordinary weight; a lighter one was constant for `init`
 
 
-def _starting_scale(X: _Array, rng: _Rng) -> _Array:
-    """Return how much two rows typically differ in each column, if they differ.
+class _Columns(NamedTuple):
+    """What is ordinary in each column of X."""
 
-    For a continuous column that is its standard deviation. Every 0/1 column gets the same
-    scale, however rare its ones, where z-scores would inflate the rare ones.
+    median: _Array
+    limit: _Array  # a value that lies farther than this from the median is a code
+    spread: _Array  # by how much two rows typically differ, if they differ; 0 if none do
+
+
+def _measure(X: _Array, rng: _Rng) -> _Columns:
+    """Measure the columns on enough of the rows."""
+    table = _measure_all(_enough_of(X, rng))
+    is_flat = _Columns(*table).spread == 0  # but the other rows may hold a rare value
+    table[:, is_flat] = _measure_all(X[:, is_flat])
+    return _Columns(*table)
+
+
+def _measure_all(X: _Array) -> _Array:
+    """Return the fields of `_Columns` as three rows, taking a few columns at a time.
+
+    The spread of a continuous column is its standard deviation. Every 0/1 column gets the same
+    spread, however rare its ones, where z-scores would inflate the rare ones.
     """
-    scale = _by_column(_typical_difference, _enough_of(X, rng))
-    is_flat = scale == _CONSTANT_SCALE  # but the other rows may hold a rare value
-    scale[is_flat] = _by_column(_typical_difference, X[:, is_flat])
-    return scale
-
-
-def _by_column(spread_of: Callable[..., _Array], X: _Array) -> _Array:
-    """Measure the spread of the columns, a few at a time, from their sorted deviations."""
-    scale = np.empty(X.shape[1])
+    table = np.empty((3, X.shape[1]))
     for piece in _pieces(X.shape[1], _PIECE_ENTRIES // len(X)):
-        columns = np.sort(_floats(X.T[piece]))
-        medians = columns[:, len(X) // 2]
-        spread = spread_of(columns - medians[:, None], axis=1)
-        least_spread = _CONSTANT * np.abs(medians) + 1 / _MOST_VALUE
-        scale[piece] = np.where(spread > least_spread, spread, _CONSTANT_SCALE)
-    return scale
+        values = np.sort(_floats(X.T[piece]))  # a row for each column
+        median = values[:, len(X) // 2]
+        deviations = values - median[:, None]
+        sizes = np.abs(deviations)
+        limit = _code_limit(sizes)
+        spread = deviations.std(axis=1, where=sizes <= limit[:, None])
+        spread /= np.sqrt(_chance_to_differ(values) + _NEGLIGIBLE)
+        table[:, piece] = median, limit, _unless_rounding(spread, median)
+    return table
 
 
-def _typical_difference(deviations: _Array, axis: int) -> _Array:
-    """Return the root of each column's variance over the chance that two rows differ in it."""
-    n = deviations.shape[axis]
-    is_new_value = np.diff(deviations, prepend=-np.inf) > 0
-    smaller_values = np.maximum.accumulate(np.where(is_new_value, np.arange(n), 0), axis)
-    chance_to_differ = 2 * smaller_values.sum(axis) / max(n * (n - 1), 1)
-    spread = deviations.std(axis, where=~_are_codes(deviations))
-    return spread / np.sqrt(chance_to_differ + _NEGLIGIBLE)
+def _code_limit(sizes: _Array) -> _Array:
+    """Return the size beyond which a value is a code. A row of `sizes` is one column's.
 
-
-def _are_codes(deviations: _Array) -> _Array:
-    """Mark the values that lie beyond the first wide jump among a column's farthest ones."""
-    sizes = np.abs(deviations)
+    The ordinary values end at the first wide jump among the farthest, or else with the last.
+    """
     suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
     farthest = np.sort(sizes)[:, -suspects - 1 :]
     is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
 
     # In a column of mostly one value, codes must be the fewer of the others.
-    rank_from_top = np.arange(is_jump.shape[1], 0, -1)
-    is_jump &= 2 * rank_from_top <= np.count_nonzero(sizes, axis=1, keepdims=True)
-    return sizes >= farthest[:, 1:].min(axis=1, where=is_jump, initial=np.inf, keepdims=True)
+    codes = np.arange(is_jump.shape[1], 0, -1)  # that each jump would make
+    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - codes
+    is_jump &= ordinary >= codes.clip(_LEAST_ORDINARY)
+
+    # Many different values out there are real, such as those of a machine that is mostly idle.
+    is_new_value = farthest[:, 1:] > farthest[:, :-1]
+    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # beyond each jump
+    is_jump &= different <= _WILD_SHARE * sizes.shape[1] + _KINDS_OF_CODE
+    before_jump = farthest[:, :-1].min(axis=1, where=is_jump, initial=np.inf)
+    return _JUMP * np.minimum(before_jump, farthest[:, -1])
 
 
-def _spread_of_rows(Z: _Array) -> Any:
-    """Return how far two rows typically lie apart: codes do not add to it, nor copies lower it."""
-    spreads = _by_column(_typical_difference, Z[:: len(Z) // _ENOUGH_ROWS + 1])
-    return np.linalg.norm(spreads[spreads != _CONSTANT_SCALE])
+def _chance_to_differ(values: _Array) -> _Array:
+    """Return for each row of sorted values the chance that two of them differ."""
+    n = values.shape[1]
+    is_new_value = values[:, 1:] > values[:, :-1]
+    smaller_values = np.maximum.accumulate(is_new_value * np.arange(1, n), axis=1)
+    return 2 * smaller_values.sum(axis=1) / max(n * (n - 1), 1)
+
+
+def _unless_rounding(spread: _Array, centre: _Array) -> _Array:
+    """Count a spread as 0 if it is only the rounding of a constant column."""
+    return np.where(spread > _CONSTANT * np.abs(centre) + 1 / _MOST_VALUE, spread, 0)
+
+
+def _as_scale(spread: _Array) -> _Array:
+    return np.where(spread > 0, spread, _CONSTANT_SCALE)
+
+
+def _standard_deviations(X: _Array) -> _Array:
+    """Return the scale of z-scores, from which the papers' strategies start."""
+    pieces = _pieces(X.shape[1], _PIECE_ENTRIES // len(X))
+    spread = np.concatenate([_centred(X[:, piece]).std(axis=0) for piece in pieces])
+    return _as_scale(_unless_rounding(spread, _floats(_centre(X))))
+
+
+def _tame(X: _Array, rows: _Array, start: _Start) -> _Array:
+    """Return some rows of `X / scale` as float32: centred, about 1 long, and with codes at 0.
+
+    Nothing later need then guard against a huge cell.
+    """
+    median, limit, spread = start.columns
+    length = np.linalg.norm(spread / start.scale) or 1
+    Z = np.empty((len(rows), X.shape[1]), np.float32)
+    for piece in _pieces(len(rows), _CACHED_ENTRIES // X.shape[1]):
+        deviations = _floats(X[rows[piece]]) - median
+        deviations[np.abs(deviations) > limit] = 0
+        Z[piece] = deviations / (start.scale * length)
+    return Z
 
 
 def _check_init(init: Any, scale: _Array) -> tuple[_Array, _Array]:
     """Return a scale, and a caller's `init` as a metric of unit diagonal on `X / scale`.
 
-    A column that was constant when `init` was learned joins alone, at an ordinary weight.
+    A column that was constant when `init` was learned got `_CONSTANT_SCALE`, and so a weight near
+    0 that no step could raise. It joins alone, at an ordinary weight.
     """
     C, norms = _check_metric(init, "init", len(scale))
     _require(C.any(), "init", "a metric that measures some distance", "all zero")
@@ -1782,10 +2100,9 @@ _DISSIMILAR = 1
 _NEIGHBOURS = 9  # of each kind; enough that one odd row does not decide an anchor's vote
 _ROUNDING = 2.5e-7  # of a squared distance in float32, for each column, as a share of the row's own
 _NEAR_COPY = 0.03  # a classmate within this share of the squared distance to others is a copy
-_LANES = 128  # anchors that are searched side by side; their distances then stay in the cache
+_ANCHORS_AT_ONCE = 128  # whose distances to a sample then stay in the cache
 _HEATS = 512  # among which a search deals the rows; with so many, two near ones seldom share one
-_INFINITE = np.float32(np.inf).view(np.int32)  # the key of an empty slot
-_NEVER = np.int32(2**31 - 1)  # the key of a row that is passed over
+_INFINITE = np.float32(np.inf).view(np.int32)  # the bits of a distance that is passed over
 
 
 class _Sample(NamedTuple):
@@ -1806,31 +2123,51 @@ class _Block(NamedTuple):
 
 def _draw(classes: _Array, size: int, rng: _Rng) -> _Array:
     """Draw about `size` rows, sorted by class, giving the classes room in proportion."""
+    return next(_draws(classes, size, rng))
+
+
+def _draws(classes: _Array, size: int, rng: _Rng) -> Iterator[_Array]:
+    """Do as `_draw`, again and again."""
     classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
-    if len(rows) <= size:
-        return rows
+    while len(rows) <= size:
+        yield rows
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
-    quota = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
-    quota[rng.random(len(sizes)) >= due / quota] = 0  # a class that is due less takes its chance
+    quotas = np.minimum(sizes, np.maximum(due, _HAND)).astype(int)
+    while True:
+        counts = quotas * (rng.random(len(sizes)) < due / quotas)  # one due less takes its chance
+        yield _deal(rows, sizes, counts, rng.random(counts.sum()))
 
-    # Cut each class into as many stretches as its quota, from any row on; draw a row from each.
-    owner = np.repeat(np.arange(len(sizes)), quota)  # the class of each stretch
-    stretch = np.arange(len(owner)) - np.searchsorted(owner, owner)
-    low = stretch * sizes[owner] // quota[owner]
-    high = (stretch + 1) * sizes[owner] // quota[owner]
-    nth = (rng.integers(sizes)[owner] + rng.integers(low, high)) % sizes[owner]
-    firsts = np.cumsum(sizes) - sizes
-    return rows[firsts[owner] + nth]
+
+@_jit
+def _deal(rows: _Array, sizes: _Array, counts: _Array, chances: _Array) -> _Array:
+    """Take a count of each class's rows at random, as a shuffle does. That reorders `rows`."""
+    drawn = np.empty(len(chances), np.int64)
+    number = 0  # of the rows drawn so far
+    start = 0  # of the class in `rows`
+    for label in range(len(sizes)):
+        end = start + sizes[label]
+        for place in range(start, start + counts[label]):
+            pick = place + int(chances[number] * (end - place))
+            rows[place], rows[pick] = rows[pick], rows[place]
+            drawn[number] = rows[place]
+            number += 1
+        start = end
+    return drawn
 
 
 def _lone_rows_as_one(classes: _Array) -> _Array:
     """Make one class of the rows that have no classmate, lest they crowd out those that teach."""
     is_lone = np.bincount(classes)[classes] == 1
     return np.where(is_lone, 0, classes + 1)
+
+
+def _numbered(first: _Array, second: _Array) -> _Array:
+    """Number the distinct pairs of two columns of whole numbers, in their order."""
+    return np.unique(first * (second.max() + 1) + second, return_inverse=True)[1]
 
 
 def _enough_of(X: _Array, rng: _Rng) -> _Array:
@@ -1842,13 +2179,27 @@ def _near_triplets(E: _Array, sample: _Sample, n_jobs: int, anchors: Any = None)
     """Find the anchors' nearest rows of both kinds, but not their copies or their own group.
 
     The result lists those rows, and so stands for all the triplets that they make. By default
-    every row is an anchor. Those that can make no triplet are left out.
+    every row is an anchor. Those that can make no triplet are left out, and so are those whose
+    label looks wrong.
     """
     if anchors is None:
         anchors = np.arange(len(E))
     left, right = _factors(E, E)
     noise = _ROUNDING * E.shape[1] * _squared_norms(E)
-    return _Block(E, *_search(lambda own: left @ right[own].T, noise, sample, anchors, n_jobs))
+    return _Block(E, *_search(lambda own: left[own] @ right.T, noise, sample, anchors, n_jobs))
+
+
+@_jit
+def _squared_distances(E: _Array, anchors: _Array, near: _Array) -> _Array:
+    """Return the squared distance from each anchor of a block to each of its near rows."""
+    D = np.empty(near.shape)
+    for place, j in np.ndenumerate(near):
+        i = anchors[place[-1]]
+        total = np.float32(0)
+        for column in range(E.shape[1]):
+            total += (E[i, column] - E[j, column]) ** 2
+        D[place] = total
+    return D
 
 
 def _search(
@@ -1858,78 +2209,95 @@ def _search(
     anchors: _Array,
     n_jobs: int,
 ) -> tuple[_Array, _Array]:
-    """Return a block's anchors and near rows, given the float32 `distances` to a few anchors."""
-    tags = np.array([sample.classes, sample.groups], np.int32)
+    """Return a block's anchors and near rows, given the float32 `distances` from a few anchors."""
+    n = len(sample.rows)
+    groups = sample.groups.astype(np.int32)
+    class_edges = np.concatenate([[0], np.flatnonzero(np.diff(sample.classes)) + 1, [n]])
 
-    def search(piece: slice) -> list[_Array]:
+    def search(piece: slice) -> _Array:
         own = anchors[piece]
         D = distances(own)
-        dissimilar, Q = _nearest(D, noise[own], tags, own, _DISSIMILAR)
+        edge = class_edges.searchsorted(own, "right")
+        start = class_edges[edge - 1]  # of each anchor's class
+        end = class_edges[edge]
+        dissimilar, Q = _nearest(D, own, groups, noise[own], end, start + n)
 
         # A near copy in the anchor's class would meet every margin, and teach nothing.
         floor = noise[own] + _NEAR_COPY * Q.sum(axis=0, where=np.isfinite(Q)) / _NEIGHBOURS
-        similar, _ = _nearest(D, floor, tags, own, _SIMILAR)
-        return [similar, dissimilar]
+        similar, P = _nearest(D, own, groups, floor, start, end)
 
-    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _LANES), n_jobs))
+        # If many classmates all lie beyond the dissimilar rows, the anchor's label may be wrong.
+        is_doubted = np.isfinite(P[-1]) & (P[0] > Q[-1])
+        return np.array([np.where(is_doubted, own, similar), dissimilar])
+
+    near = np.dstack(_map(search, _pieces(len(anchors) or 1, _ANCHORS_AT_ONCE), n_jobs))
     has_both = np.all(near[:, 0] != anchors, axis=0)
     return anchors[has_both], near.compress(has_both, axis=2)
 
 
 def _nearest(
-    D: _Array, floor: _Array, tags: _Array, anchors: _Array, kind: int
+    D: _Array, anchors: _Array, groups: _Array, floor: _Array, start: _Array, end: _Array
 ) -> tuple[_Array, _Array]:
-    """Return the places and distances of each anchor's nearest rows of one kind, as (k, a).
+    """Return the places and distances of each anchor's nearest rows, as (k, a). D is (a, rows).
 
-    D is (rows, anchors), and `tags` holds the rows' classes and groups. Only the rows beyond an
-    anchor's `floor` are tried.
+    An anchor tries the rows from its `start` to its `end`, going on from the last row to the
+    first. It passes over its own group, and rows no farther than its `floor`.
 
     Floats above 0 are in the order of their bits. So a distance whose last bits give way to the
     row's place is one whole number, a key, that sorts by distance and says whose it is.
     """
-    place_bits = np.int32(2 ** len(D).bit_length() - 1)
-    slots = np.empty((_NEIGHBOURS, _LANES), np.int32)
-    keys = slots[:, : len(anchors)]
-    keys[:] = _INFINITE | anchors
-    own_tags = tags.take(anchors, axis=1)
-    _keep_least(D.view(np.int32), floor.view(np.int32), tags, own_tags, kind, ~place_bits, slots)
-    return keys & place_bits, (keys & ~place_bits).view(np.float32)
+    place_bits = np.int32(2 ** len(groups).bit_length() - 1)
+    keys = np.empty((_NEIGHBOURS, len(anchors)), np.int32)
+    winners = np.empty(min(_HEATS, len(groups)), np.int32)
+    bits = D.view(np.int32), floor.view(np.int32)
+    _least_keys(*bits, groups, groups[anchors], start, end, ~place_bits, winners, keys)
+    places = np.where(keys < _INFINITE, keys & place_bits, anchors)
+    return places, (keys & ~place_bits).view(np.float32)
 
 
 @_jit
-def _keep_least(
+def _least_keys(
     D: _Array,
     floor: _Array,
-    tags: _Array,
-    own_tags: _Array,
-    kind: int,
+    groups: _Array,
+    own_groups: _Array,
+    start: _Array,
+    end: _Array,
     distance_bits: int,
-    slots: _Array,
+    winners: _Array,
+    keys: _Array,
 ) -> None:
-    """Pass each row's key through each anchor's sorted slots; see `_nearest`.
+    """Find each anchor's least `keys`; see `_nearest`.
 
-    Nothing in the loop over the anchors branches, so it runs on many of them at once.
+    Beyond `_HEATS` rows this is approximate. The rows are dealt into that many heats, and only the
+    winner of each goes on to the final. So the inner loops need no branch, and vectorise.
     """
-    slots = slots.reshape((_NEIGHBOURS, _LANES))  # tells the compiler that they do not overlap
-    winners = np.empty(len(floor), np.int32)
-    for heat in range(min(_HEATS, len(D))):
-        for a in range(len(floor)):
-            winners[a] = _NEVER
-        for place in range(heat, len(D), _HEATS):
-            label = tags[0, place]
-            group = tags[1, place]
-            distances = D[place]
-            for a in range(len(floor)):
-                is_wanted = ((label != own_tags[0, a]) == kind) & (group != own_tags[1, a])
-                key = np.int32((distances[a] & distance_bits) | place)
-                key = key if is_wanted & (distances[a] > floor[a]) else _NEVER
-                winners[a] = min(winners[a], key)
-        for a in range(len(floor)):
-            key = winners[a]
-            for nth in range(_NEIGHBOURS):  # each slot keeps the lesser, and hands on the other
-                kept = slots[nth, a]
-                slots[nth, a] = min(kept, key)
-                key = max(kept, key)
+    n = len(groups)
+    for a in range(len(D)):
+        for heat in range(len(winners)):
+            winners[heat] = _INFINITE
+
+        first = start[a]
+        while first < end[a]:  # deal the next rows, one to each heat
+            place = first % n
+            distance = D[a, place:]
+            group = groups[place:]
+            heats = winners[place % _HEATS :][: end[a] - first][: n - place]
+            for h in range(len(heats)):
+                key = distance[h]
+                if group[h] == own_groups[a]:
+                    key = _INFINITE
+                if distance[h] <= floor[a]:
+                    key = _INFINITE
+                heats[h] = min(heats[h], np.int32(key & distance_bits | place + h))
+            first += len(heats)
+
+        last = np.int32(-1)
+        for nth in range(_NEIGHBOURS):  # the final
+            least = _INFINITE
+            for heat in range(len(winners)):
+                least = min(least, winners[heat] if winners[heat] > last else _INFINITE)
+            keys[nth, a] = last = least
 
 
 # ---- Factors and reports, the same in both modules
@@ -1948,15 +2316,20 @@ def _product(A: Any, B: _Array) -> _Array:
     return A @ B.astype(A.dtype, copy=False)
 
 
-def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
-    """Check a metric for d columns, and return its L, ordered as `components` says."""
+def _any_factor(M: Any, d: int | None) -> tuple[_Array, _Array]:
+    """Check a metric for d columns. Return some L with ``L.T @ L == M``, and its columns' norms."""
     C, norms = _check_metric(M, "M", d)
     values, vectors = np.linalg.eigh(C)
     kept = values > _ROUNDING_VALUE * len(C) * values[-1]
-    L = (vectors[:, kept] * np.sqrt(values[kept])).T * norms
+    return (vectors[:, kept] * np.sqrt(values[kept])).T * norms, norms
+
+
+def _components(M: Any, d: int | None, X: _Array | None = None) -> _Array:
+    """Check a metric for d columns, and return its L, ordered as `components` says."""
+    L, norms = _any_factor(M, d)
 
     # Among equal eigenvalues rounding would pick the axes, and differently on each machine.
-    spread = L * np.linspace(1, 1 + _RAMP, len(C))
+    spread = L * np.linspace(1, 1 + _RAMP, len(norms))
     if X is not None:
         E = _less_its_mean(X) @ spread.T
         spread = E.T @ E
@@ -1976,16 +2349,6 @@ def _say(verbose: bool, news: str) -> None:
         print(__name__, news, file=sys.stderr)
 
 
-def _warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the line that called this module."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_globals is globals() and frame.f_back:
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)
-
-
 # ---- Input checks, the same in both modules
 
 _MOST_VALUE = 1e140  # sums of squares stay finite below this
@@ -2002,7 +2365,8 @@ _FOR_SPARSE_JUDGEMENTS = (
 )
 _REGRESSION = "for a regression target use ldmlt.fit_regression, in ldmlt.py"
 _FOR_TARGETS = ": for several numbers a row, call ldmlt.fit_regression on each column"
-_FOR_TAGS = _FOR_TARGETS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
+_FOR_LEVELS = _FOR_TARGETS + "; for coarse and fine classes, pass one column of them"
+_FOR_TAGS = _FOR_LEVELS + "; for tags, give ldmlt.fit a matrix of 0 and 1"
 
 
 def _require(holds: Any, name: str, allowed: str, value: Any) -> None:
@@ -2202,7 +2566,8 @@ def _check_indices(value: Any, name: str, count: int, n: int) -> _Array:
         rows = rows.reshape(0, count)
     is_table = rows.shape[1:] == (count,) and rows.dtype != bool
     _require(is_table, name, f"(m, {count}) row indices of X", (rows.shape, rows.dtype.name))
-    is_index = np.isin(_floats(rows), np.arange(n))
+    numbers = _floats(rows)
+    is_index = numbers == numbers.round().clip(0, n - 1)
     if not is_index.all():
         cell = _cell(value, rows, name, np.argwhere(~is_index)[0])
         raise ValueError(f"{cell}, but row indices of X are whole numbers from 0 to {n - 1}")

@@ -89,6 +89,21 @@ def test_steps_that_would_make_m_nearly_singular_are_skipped():
     assert min(conditions) > 0 and 1e9 < max(conditions) < 1e13  # at the limit, not the rounding's
 
 
+def test_one_long_pass_does_not_make_m_nearly_singular():
+    """Each step shrinks M along (1, 1), which its diagonal hardly shows."""
+    X = np.array([[0, 0], [1, 1], [3e-7, -3e-7]])
+    M = ldmlt.update(np.eye(2) / 2, X, [[0, 1, 2]] * 100_000, rho=1, alpha=1e-3)
+    assert 1e9 < np.linalg.cond(M) < 1e12  # 1e13 with no guard
+
+
+def test_update_warns_if_it_must_return_its_start(monkeypatch, rng):
+    monkeypatch.setattr(ldmlt, "_apply", lambda M, B, *rest: (M.fill(np.nan), B.fill(np.nan)))
+    with pytest.warns(RuntimeWarning, match="start is returned") as caught:
+        M = ldmlt.update(np.eye(2) / 2, rng.normal(size=(3, 2)), [[0, 1, 2]], rho=1, alpha=0.5)
+    assert_array_equal(M, np.eye(2) / 2)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_algorithm_3_takes_the_limit_of_a_small_start(rng):
     X, y = rng.normal(size=(12, 5)) + np.arange(12)[:, None] % 2, np.arange(12) % 2
     M = ldmlt.fit(X, y, strategy="random", alpha=0.1, max_iter=1, standardize=False)
@@ -213,6 +228,20 @@ def test_dynamic_triplets_follow_section_3e(rng):
     for i, j, k in triplets:
         assert j in np.argsort(np.where(y == y[i], -D[i], np.inf))[:5]
         assert k in np.argsort(np.where(y != y[i], D[i], np.inf))[:5]
+
+
+def test_the_seed_picks_among_the_boundary_rows_in_the_order_of_their_distance():
+    """So no sorting routine's inner order, and no rounding in a tie, can change `PAPER`."""
+    X, y = np.random.default_rng(1).integers(9, size=(80, 2)), np.arange(80) % 2
+    triplets = ldmlt.select_triplets(X, y, n_triplets=500)
+    assert_array_equal(ldmlt.select_triplets(X / 7 + 0.1, y, n_triplets=500), triplets)
+
+    X = np.random.default_rng(1).normal(size=(80, 2))
+    generator, D = np.random.default_rng(0), naive_distances(X)
+    generator.permutation(500), generator.random()  # which pick the anchors
+    ranks = (5 * generator.random((500, 2))[:, 0]).astype(int)
+    for (i, j, _), rank in zip(ldmlt.select_triplets(X, y, n_triplets=500), ranks, strict=True):
+        assert j == np.argsort(np.where(y == y[i], -D[i], np.inf))[rank]
 
 
 @pytest.mark.parametrize("with_metric", [False, True])

@@ -359,6 +359,18 @@ def test_paper_poses_the_problem_of_section_4():
     assert np.mean([p.objective for p in seen]) / 1e-9 == pytest.approx(expected, rel=0.02)
 
 
+def test_paper_draws_its_pairs_from_all_rows_alike(monkeypatch, rng):
+    """A rare class lies far away, so the long differences tell how often it is drawn."""
+    y = np.repeat([0, 1, 2], [100, 9950, 9950])
+    X = rng.normal(size=(len(y), 1)) + 1000 * (y == 0)[:, None]
+    posed, alternate = [], smml._alternate
+    monkeypatch.setattr(smml, "_alternate", lambda *a: posed.append(a[0].Z) or alternate(*a))
+    for seed in range(10):
+        smml.fit(X, y, **smml.PAPER, random_state=seed, callback=stop_after([]))
+    long_share = np.mean([np.abs(Z) > np.abs(Z).max() / 2 for Z in posed])
+    assert long_share == pytest.approx((0.005 + 0.01) / 2, rel=0.4)  # as anchor, or as other row
+
+
 def test_paper_starts_from_a_random_point_of_the_manifold():
     X, y = hidden_classes()
     X[:, 0] *= 30  # any start that looked at the data would lie along this column

@@ -36,8 +36,9 @@ DECISIVE_SCORE = 90  # of one column alone
 
 # Warnings that every fold would repeat. The report says what the user needs of them.
 HUSHED = (
-    "learning did not help|The least populated class|The number of unique classes"
-    "|y_pred contains classes|A single label was found|lbfgs failed to converge"
+    "learning did not help|the steps on different samples|The least populated class"
+    "|The number of unique classes|y_pred contains classes|A single label was found"
+    "|lbfgs failed to converge"
 )
 
 # A saved model holds compiled code, which would crash another Python. So loading runs this first.

@@ -18,6 +18,7 @@ from conftest import (
     orthonormal,
     random_metric,
     shape_of,
+    vote_error,
     wrong_labels,
 )
 
@@ -27,6 +28,7 @@ from conftest import (
 @pytest.mark.parametrize("options", [{}, {"standardize": False}, ldmlt.PAPER, "init", "wide"])
 def test_strength_is_a_power_relative_to_the_start(options, rng):
     X, y = hidden_classes(*((30, 50) if options == "wide" else (200, 8)))
+    X[:, 1] += 2 * y  # so that whitening has nothing to gain
     X *= np.linspace(1, 3, X.shape[1])
     start = np.diag(1 / X.var(axis=0))
     if options == "init":
@@ -51,7 +53,9 @@ def test_any_strength_leaves_a_valid_metric(shape):
 def test_on_wide_rows_strength_covers_the_columns_weights_too(rng):
     y = np.arange(80) % 2
     X = rng.normal(size=(80, 120)) + 3 * y[:, None] * (np.arange(120) < 3)
-    none, half, full = (ldmlt.fit(X, y, strength=t) * X.var(axis=0) for t in (0, 0.5, 1))
+    none, half, full = (
+        ldmlt.fit(X, y, strength=t, standardize=True) * X.var(axis=0) for t in (0, 0.5, 1)
+    )
     assert_allclose(none, np.eye(120), atol=1e-9)
     assert 1.5 < half[0, 0] < full[0, 0] / 1.5
 
@@ -66,8 +70,8 @@ CHECKED = [ldmlt.fit, ldmlt.fit_regression, ldmlt.fit_compressed, from_one_chunk
 @pytest.mark.parametrize("fit", CHECKED)
 def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys):
     X, y = hidden_classes()
-    start = np.diag(1 / X.var(axis=0))
-    assert_allclose(shape_of(np.asarray(fit(X, y, strength=0))), shape_of(start), atol=3e-3)
+    fit = partial(fit, standardize=False)
+    assert_allclose(np.asarray(fit(X, y, strength=0)), np.eye(8), atol=1e-9)
     fit(X, y, strength=0.5, verbose=True)
     assert "held-out" not in capsys.readouterr().err
     _, loss, unlearned, _ = check_of(fit, X, y, capsys)
@@ -77,17 +81,17 @@ def test_a_strength_skips_the_check_and_may_not_be_negative(fit, capsys):
             fit(X, y, strength=bad)
 
 
-@pytest.mark.parametrize(("n", "scored"), [(40, 40), (240, 240), (1100, 550), (50_000, 288)])
-def test_the_check_scores_every_row_of_small_data_and_one_fold_of_large(n, scored, capsys):
+@pytest.mark.parametrize(("n", "scored"), [(40, 40), (240, 240), (1100, 550), (3000, 288)])
+def test_the_check_scores_every_row_of_small_data_and_one_fold_of_more(n, scored, capsys):
     assert check_of(ldmlt.fit, *hidden_classes(n), capsys)[3] == pytest.approx(scored, rel=0.2)
 
 
-def test_the_check_rules_only_the_part_of_a_long_fit_that_it_has_tried(capsys):
-    """Small steps fall short, so the check wants the highest power: 1.4."""
-    few, many = (
-        check_of(ldmlt.fit, *hidden_classes(n), capsys, alpha=0.03)[0] for n in (190, 2100)
-    )
-    assert few == 1.4 and many == 1.1  # after 4 cycles, and after 16
+def test_the_check_makes_no_more_cycles_than_max_iter(capsys):
+    losses = [
+        check_of(ldmlt.fit, *hidden_classes(), capsys, standardize=False, max_iter=count)[1]
+        for count in (1, 4)
+    ]
+    assert losses[0] > 1.5 * losses[1]
 
 
 @pytest.mark.parametrize(
@@ -125,19 +129,13 @@ def test_the_check_finds_columns_that_tell_only_together(capsys, rng):
         assert loss < unlearned / 3
 
 
-def vote_error(X, y, X_test, y_test, M):
-    """The error of a vote of 5 neighbours."""
-    voters = y[ldmlt.distances(X_test, X, M).argsort(axis=1)[:, :5]]
-    return np.mean([np.bincount(votes).argmax() for votes in voters] != y_test)
-
-
 @pytest.mark.parametrize("fit", CHECKED)
 def test_the_check_goes_beyond_1_where_the_cycles_stop_short(fit, rng):
     """One faint direction parts the classes, and small steps do not stretch it enough."""
     y = np.arange(3000) % 3
     X = rng.normal(size=(3000, 12))
     X[:, 1] = X[:, 0] + 0.3 * y + 0.03 * X[:, 1]
-    metrics = (fit(X[:294], y[:294], alpha=0.15, strength=t) for t in (None, 1))
+    metrics = (fit(X[:294], y[:294], alpha=0.15, strength=t, standardize=False) for t in (None, 1))
     checked, full = (nn_error(X, y, M) for M in metrics)
     assert checked < 0.85 * full
 

@@ -41,6 +41,7 @@ def test_fit_compressed_is_the_same_on_sparse_and_dense_rows(options, standardiz
 @pytest.mark.parametrize("options", [{"strength": 0}, dict(ldmlt.PAPER)])
 def test_sparse_rows_are_rescaled_only_if_asked(options):
     X, y = hidden_classes()
+    X[:, 1] += 2 * y  # so that whitening has nothing to gain
     X *= np.arange(1, 9)
     assert_array_equal(ldmlt.fit_compressed(sparse.csr_matrix(X), y, **options).scale, 1)
     for rows, asked in ((X, {}), (sparse.csr_matrix(X), {"standardize": True})):

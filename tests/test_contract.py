@@ -15,7 +15,6 @@ from fits import (
     from_stream,
     from_triplets,
     labelled,
-    ldmlt_paper,
     smml_paper,
     works,
 )
@@ -185,14 +184,13 @@ def test_verbose_and_callback(fit, capsys):
     early = fit(X, y, verbose=True, callback=lambda progress: progress.iteration == 2)
     assert_array_equal(np.asarray(early), np.asarray(seen[1].metric))
     out, err = capsys.readouterr()
-    says_its_choice = fit not in (smml.fit, from_stream, ldmlt_paper, smml_paper)
-    assert out == "" and len(err.splitlines()) == 2 + says_its_choice
+    assert out == "" and err.count("round") + err.count("batch") == 2
 
 
 @friendly
 def test_standardize_is_read_as_true_or_false(fit):
     X, y = whole_numbers()
-    for given in (0, 2, np.True_) + (None,) * (fit is not ldmlt.fit_compressed):
+    for given in (0, 2, np.True_):
         expected = fit(X, y, standardize=bool(given))
         assert_array_equal(np.asarray(fit(X, y, standardize=given)), np.asarray(expected))
 

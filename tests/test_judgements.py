@@ -1,7 +1,6 @@
 """What the defaults learn from given triplets and pairs, however those were made."""
 
 import re
-import warnings
 import zlib
 from string import ascii_lowercase
 
@@ -139,6 +138,35 @@ def test_wide_rows_keep_their_distance_outside_the_leading_directions(fit, n, d,
     M = fit(X, class_triplets(y, 2000, rng), standardize=False)
     assert null_space(M - np.eye(d), 1e-6).shape[1] >= d - min(n - 1, 384)
     assert missed_precision(X, y, M) < 0.8 * missed_precision(X, y)
+
+
+def test_a_few_matches_do_not_give_a_heavy_tail_all_the_weight(rng):
+    """Ten matches mostly miss the tail, so they seem to agree in its column."""
+    shares = []
+    for _ in range(10):
+        X = rng.normal(size=(900, 10))
+        X[:, 0] *= np.where(rng.random(900) < 0.05, 30, 1)
+        X[:, 1:] = 0.5 * X[:, 1:] + rng.normal(size=(30, 9))[np.arange(900) % 30]
+        pairs = np.r_[np.c_[0:10, 30:40], rng.integers(900, size=(290, 2))]
+        weights = smml.fit_pairs(X, pairs, np.arange(300) < 10, gamma=1e-6).diagonal() * X.var(0)
+        shares.append(weights[0] / np.median(weights))
+    assert np.mean(shares) < 1.8
+
+
+@pytest.mark.parametrize(("matches", "power"), [(3, 3 / 8), (45, 45 / 50)])
+def test_the_closed_form_of_a_few_matches_is_raised_to_a_low_power(
+    matches, power, monkeypatch, rng
+):
+    X, _, _ = matching_pairs(200, np.r_[0.01, 0.5], rng)
+    pairs = np.c_[0:matches, 200 : 200 + matches]
+
+    def stress():
+        M = smml.fit_pairs(X, pairs, np.ones(matches), standardize=False, gamma=1e-9)
+        return np.log(np.linalg.cond(M))
+
+    tempered = stress()
+    monkeypatch.setattr(smml, "_HALF_POWER_PAIRS", 0)
+    assert tempered == pytest.approx(power * stress(), rel=0.01)
 
 
 # ---- How far to go
@@ -279,13 +307,30 @@ def test_triplets_that_all_start_far_from_met_are_learned(fit, rng):
 
 
 @both
-def test_mined_triplets_that_join_into_no_classes_do_no_harm(fit, rng):
-    X, y = waves(4000, rng)
-    triplets = ldmlt.select_triplets(X[:1000], y[:1000])
-    triplets[::50, 1] = rng.integers(1000, size=100)  # wrong answers, which link the classes
-    warnings.filterwarnings("ignore", GIVES_UP)
-    M = fit(X[:1000], triplets)
-    assert nn_error(X[1000:], y[1000:], M) < nn_error(X[1000:], y[1000:]) + 0.04
+def test_mined_triplets_that_join_into_no_classes_are_learned(fit, rng):
+    X, y = hidden_classes(n=900)
+    triplets = mined("nearest strangers", X, y, rng)
+    triplets[::50, 1] = rng.integers(900, size=60)  # wrong answers, which link the classes
+    assert nn_error(X, y, fit(X, triplets)) < nn_error(X, y) / 2
+
+
+@both
+def test_boundary_triplets_that_join_into_no_classes_are_given_up_with_a_warning(fit, rng):
+    X, y = waves(1000, rng)
+    triplets = ldmlt.select_triplets(X, y)
+    triplets[::50, 1] = rng.integers(1000, size=100)
+    with pytest.warns(UserWarning, match=GIVES_UP):
+        M = fit(X, triplets)
+    assert_allclose(shape_of(M), shape_of(np.diag(1 / X.var(axis=0))), atol=1e-6)
+
+
+@both
+def test_verbose_says_when_judgements_are_drawn_anew(fit, rng, capsys):
+    X, y = hidden_classes(n=900)
+    fit(X, class_triplets(y, 3000, rng), verbose=True)
+    assert "anew" not in capsys.readouterr().err
+    fit(X, mined("nearest strangers", X, y, rng), verbose=True)
+    assert re.search("drawn anew.*(update|solve) takes them as given", capsys.readouterr().err)
 
 
 @both
@@ -433,6 +478,27 @@ def test_the_majority_of_several_answers_counts(fit, rng):
     triplets = class_triplets(y, 200, rng)
     answers = rng.permutation(np.r_[triplets, triplets, triplets, triplets[:, [0, 2, 1]]])
     assert_array_equal(fit(X, answers), fit(X, triplets))
+
+
+@both
+def test_both_answers_of_a_tie_count_once(fit, rng):
+    X, y = round_classes(300, rng)
+    triplets = class_triplets(y, 200, rng)
+    settled, asked = triplets[10:], triplets[:10]
+    tie = np.r_[asked, asked[:, [0, 2, 1]]]
+    M = fit(X, np.r_[settled, tie])
+    assert_array_equal(fit(X, np.r_[tie[::-1], settled, tie]), M)
+    for other in (settled, np.r_[settled, tie[:10]], np.r_[settled, tie[10:]]):
+        assert not np.allclose(fit(X, other), M)
+
+
+def test_a_pair_with_two_targets_counts_twice():
+    options = {"init": [[1.0]], "gamma": 1e6, "regularizer": "frobenius"}
+    pairs = [[0, 1], [1, 0]]
+    metrics = [
+        smml.fit_pairs([[0], [1]], pairs, [0, 0], targets=b, **options) for b in ([4, 9], [9, 4])
+    ]
+    assert_allclose(np.ravel(metrics), 9, rtol=0.01)
 
 
 @both

@@ -57,7 +57,8 @@ def test_settling_in_the_last_cycle_is_no_cause_for_a_warning(strategy):
 
 
 def test_fit_stops_when_the_total_disorder_settles():
-    X, y = hidden_classes()
+    X, y = hidden_classes(n=1100)
+    X[:, 1] += 0.5 * X[:, 2] ** 3  # so that some disorder stays
     seen = []
     ldmlt.fit(X, y, tol=0.01, max_iter=200, strength=1, callback=seen.append)
     taus = np.array([ldmlt.disorder(X, y, progress.metric).sum() for progress in seen])
@@ -105,7 +106,8 @@ def naive_block(E, y, groups=None):
         others = order[y[order] != y[i]][:NEIGHBOURS]
         no_copy = D[order] > NEAR_COPY * D[others].mean()
         own = order[(y[order] == y[i]) & no_copy][:NEIGHBOURS]
-        yield i, own, others
+        if len(own) < NEIGHBOURS or D[own[0]] <= D[others[-1]]:  # or its label looks wrong
+            yield i, own, others
 
 
 def soft_margin(P, Q, scale):
@@ -162,19 +164,14 @@ def test_the_cycles_are_naive_steps_and_the_mean_of_their_inverses(
     X[:, 0] += 1.5 * y
     X[3] = X[0] + 0.001  # a near copy
     start = np.eye(d) + 0.3 * (1 - np.eye(d))
-    M, inverses, total, means = start, 0, 0, [start]
-    for cycle in range(1, CYCLES + 2):
-        if cycle > CYCLES:  # on so few rows, a further cycle moves no farther
-            M = means[CYCLES - 1]
+    M, inverses = start, 0
+    for cycle in range(1, CYCLES + 1):
         block = [triplets for triplets in naive_block(embedded(X, M), y) if len(triplets[1])]
         for _ in range(STEPS):
             M = naive_block_step(M, X, block, alpha)
-        weight = np.prod(np.arange(cycle, cycle + RECENCY - 1))
-        inverses += weight * np.linalg.inv(M)
-        total += weight
-        means.append(np.linalg.inv(inverses / total))
-    got = ldmlt.fit(X, y, init=start, alpha=alpha, max_iter=CYCLES + 1, strength=1)
-    assert_allclose(shape_of(got), shape_of(means[-1]), atol=2e-4)
+        inverses += np.prod(np.arange(cycle, cycle + RECENCY - 1)) * np.linalg.inv(M)
+    got = ldmlt.fit(X, y, init=start, alpha=alpha, strength=1)
+    assert_allclose(shape_of(got), shape_of(np.linalg.inv(inverses)), atol=2e-4)
     assert np.abs(shape_of(got) - shape_of(start)).max() > 0.005
 
 
@@ -264,7 +261,7 @@ def test_with_fewer_rows_than_columns_only_their_span_is_learned(rng):
     assert nn_error(X, y, M) < nn_error(X, y) / 2
 
 
-def test_long_training_moves_no_farther_than_the_usual_cycles(rng):
+def test_a_high_max_iter_does_not_make_a_small_table_overfit(rng):
     X, y, error = wrong_labels(300, rng)
     usual, long = (ldmlt.fit(X, y, max_iter=cycles, strength=1) for cycles in (None, 100))
     assert np.linalg.cond(long) < 1.5 * np.linalg.cond(usual)
@@ -322,6 +319,6 @@ def test_a_dense_init_is_learned_in_all_directions(rng):
 
 def test_many_directions_get_a_larger_sample(rng):
     """In noise, every anchor of the sample misses its margin."""
-    X, y, seen = rng.normal(size=(3000, 380)), np.arange(3000) % 10, []
+    X, y, seen = rng.normal(size=(3000, 380)), np.arange(3000) % 3, []
     ldmlt.fit(X, y, strength=1, standardize=False, max_iter=1, callback=seen.append)
     assert seen[0].updates > 1500

@@ -1,6 +1,7 @@
 """What both modules learn from messy data, and how they prepare its rows."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from fits import (
     works,
 )
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import ldmlt
 import smml
@@ -27,6 +29,7 @@ from conftest import (
     matching_pairs,
     nn_error,
     orthonormal,
+    vote_error,
 )
 
 # ---- The starting scale
@@ -108,6 +111,37 @@ def test_a_few_cells_of_a_missing_value_code_do_little_harm(fit, rng):
     X, y = hidden_classes(n=600)
     coded = np.where(rng.random(X.shape) < 0.01, -9999, X)
     assert nn_error(X, y, fit(coded, y)) < 0.7 * nn_error(X, y)
+
+
+@friendly
+def test_codes_are_ignored_in_columns_of_a_large_spread(fit, rng):
+    X, y = hidden_classes(n=1200, d=20)
+    X *= 150
+    coded = np.where(rng.random(X.shape) < 0.01, -9999, X)
+    assert nn_error(X, y, fit(coded, y)) < nn_error(X, y, fit(X, y)) + 0.05
+
+
+@from_labels
+def test_a_few_slips_that_all_differ_do_not_set_the_scale(fit, rng):
+    X = rng.normal(size=(1000, 3))
+    X[:15, 0] = 1000 * (3 + rng.random(15))
+    weights = starting_metric(fit, X, np.arange(1000) % 2).diagonal()
+    assert_allclose(weights / weights[2], 1, rtol=0.5)
+
+
+@from_labels
+def test_the_larger_of_two_values_among_zeros_is_no_code(fit, rng):
+    """A network's features for a few pictures look so."""
+    X = np.c_[rng.normal(size=12), np.r_[1, 0.01, np.zeros(10)]]
+    weights = starting_metric(fit, X, np.arange(12) % 2).diagonal()
+    assert weights[1] < 50 * weights[0]
+
+
+def test_a_huge_cell_of_sparse_rows_is_ignored():
+    X, y = hidden_classes(n=600)
+    filled = X.copy()
+    filled[7, 3] = 9.97e36
+    assert nn_error(X, y, ldmlt.fit_compressed(sparse.csr_array(filled), y)) < nn_error(X, y) / 2
 
 
 @from_labels
@@ -241,6 +275,28 @@ def test_wrong_labels_do_not_stop_learning(fit, rng):
     X, y = hidden_classes(n=900)
     wrong = np.where(rng.random(900) < 0.2, (y + rng.integers(1, 3, 900)) % 3, y)
     assert nn_error(X, y, fit(X, wrong)) < 0.6 * nn_error(X, y)
+
+
+@from_labels
+def test_half_of_the_labels_shuffled_among_many_classes_do_no_harm(fit, rng):
+    """Anchors with wrong labels would whiten the rows, and so inflate the faint directions."""
+    y = np.arange(9000) % 30
+    X = rng.normal(size=(9000, 16)) * np.repeat([0.35, 0.15], [4, 12])
+    X[:, :4] += rng.normal(size=(30, 4))[y]
+    X = X @ orthonormal(16, 16, rng)
+    spoiled = np.where(rng.random(8000) < 0.5, rng.permutation(y[:8000]), y[:8000])
+    error = partial(vote_error, X[:8000], y[:8000], X[8000:], y[8000:])
+    assert error(fit(X[:8000], spoiled)) < error(np.eye(16)) + 0.03
+
+
+@from_labels
+def test_ten_known_cases_are_little_evidence_among_any_number_of_rows(fit, rng):
+    """The cases are like any other rows, so whatever is learned is noise."""
+    tables, y = rng.normal(size=(6, 20_000, 16)), np.arange(20_000) < 10
+    assert np.mean([np.log(column_weights(fit, X, y)).std() for X in tables]) < 1.2
+    seen = []
+    fit(tables[0], y, callback=seen.append)
+    assert len(seen) == 4 if fit is ldmlt.fit else len(seen) < 10
 
 
 # ---- What a sample must keep

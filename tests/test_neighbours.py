@@ -34,7 +34,8 @@ def test_the_search_finds_what_a_sort_finds(n, classes, kind, module, rng):
 
     for anchor in rng.choice(n, 40):
         P, Q = naive_distances_to_neighbours(X, sample, anchor)
-        assert (anchor in anchors) == (len(P) > 0 and len(Q) > 0)
+        is_doubted = len(P) == len(Q) == 9 and P[0] > Q[-1]
+        assert (anchor in anchors) == (len(P) > 0 and len(Q) > 0 and not is_doubted)
         for a in np.flatnonzero(anchors == anchor):
             for is_dissimilar, expected in enumerate([P, Q]):
                 found, padding = np.split(near[is_dissimilar, :, a], [len(expected)])

@@ -226,6 +226,15 @@ def test_several_numeric_targets_are_pointed_to_fit_regression(fit):
             fit(X0, y)
 
 
+@from_labels
+@pytest.mark.parametrize("kind", [int, str])
+def test_coarse_and_fine_classes_are_told_to_pick_one_column(fit, kind):
+    y = np.c_[Y0 // 2, Y0].astype(kind)
+    for given in (y, y.tolist()):
+        with pytest.raises(ValueError, match="coarse and fine classes, pass one column"):
+            fit(X0, given)
+
+
 @friendly
 def test_the_advice_for_series_of_several_channels_works(fit, rng):
     X = rng.normal(size=(30, 5, 3))

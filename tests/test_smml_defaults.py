@@ -50,10 +50,10 @@ def naive_pick(X, y, groups, M):
         order = order if groups is None else order[groups[order] != groups[i]]
         others = order[y[order] != y[i]][: smml._NEIGHBOURS]
         own = order[(y[order] == y[i]) & (D[order] > smml._NEAR_COPY * D[others].mean())]
-        if D[own[0]] <= D[others[-1]]:
+        if len(own) < smml._NEIGHBOURS or D[own[0]] <= D[others[-1]]:
             found.append((i, *own[:2], *others[:2], (D[own[1]] + D[others[0]]) / 2))
     *rows, radius = np.transpose(found)
-    unit = (radius + np.median(radius)) / 2
+    unit = (radius + np.percentile(radius, 35)) / 2
     i, *partners = np.array(rows, int)
     Z = np.vstack([(X[i] - X[j]) / np.sqrt(unit)[:, None] for j in partners])
     s = np.repeat([1, 1, -1, -1], len(i))
@@ -63,7 +63,7 @@ def naive_pick(X, y, groups, M):
 @pytest.mark.parametrize("groups", [None, np.arange(120) // 30], ids=["plain", "groups"])
 def test_each_round_adds_trusted_pairs_picked_under_the_metric_so_far(groups, rng):
     X, y = hidden_classes(n=120, d=5)  # too few rows for any cycle to move M0
-    y[::24] = 3  # a scattered class, whose anchors are not to be trusted
+    y[::11] = 3  # a scattered class, whose anchors are not to be trusted
     seen, picks, M = [], [], np.eye(5)
     smml.fit(X, y, groups=groups, gamma=50, standardize=False, callback=seen.append)
     for progress in seen:

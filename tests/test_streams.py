@@ -84,7 +84,9 @@ def test_a_sparse_stream_learns_the_compressed_form():
     assert isinstance(ldmlt.fit_stream(chunked(X, y, 500), init=metric), ldmlt.CompressedMetric)
 
 
-def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(rng):
+def test_a_long_stream_with_ever_new_classes_keeps_its_size_and_health(monkeypatch, rng):
+    monkeypatch.setattr(ldmlt, "_BATCH_CELLS", 2**14)  # so that both runs reach this bound
+
     def chunks(count):
         for at in range(count):
             y = np.arange(4096) // 4

@@ -123,7 +123,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("ldmlt", "m.fit(X, y, max_iter=10**6)"),
+        ("ldmlt", "m.fit(X, y, strategy='dynamic', max_iter=10**6)"),
         ("ldmlt", "m.update(np.eye(200) / 2, X, triplets, rho=1e9, alpha=1e-9)"),
         ("smml", "m.fit(X, y, max_iter=10**6, tol=0, solver='online')"),
     ],
@@ -173,13 +173,12 @@ def test_the_code_that_both_modules_hold_is_identical():
         "_fit_given",
         "_with_directions",
         "_rescaled",
-        "_typical_length",
         "_Start",
         "_in_callers_units",
     }
     twins = ours.keys() & theirs.keys() - own
     assert own <= ours.keys() & theirs.keys()
-    assert {"components", "_jit", "_keep_least", "_closed_form", "_check_array"} <= twins
+    assert {"components", "_jit", "_least_keys", "_closed_form", "_check_array"} <= twins
     assert [name for name in twins if ours[name] != theirs[name]] == []
 
 
