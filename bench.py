@@ -59,7 +59,8 @@ def main(argv: list[str] | None = None) -> None:
         catalog = Catalog(args.data, args.download, args.sets and args.sets.split(","))
     except ValueError as error:
         parser.error(str(error))
-    warnings.filterwarnings("ignore", "learning did not help|even after")  # the tables show that
+    shown_by_the_tables = "learning did not help|even after|the steps on different samples"
+    warnings.filterwarnings("ignore", shown_by_the_tables)
     run = COMMANDS.get(args.command, peers.quick)
     run(catalog, Settings(args.cap, args.metric_learn, args.plot))
 

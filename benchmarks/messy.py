@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import ldmlt
-from benchmarks import spoiled, supervision, text
+from benchmarks import recipes, spoiled, supervision, text, traps
 from benchmarks.compare import NOTHING, Scores, mean_of, scores, show, three_folds
 from benchmarks.data import TABLES, WIDE, Catalog
 from benchmarks.measure import Settings, missed_precision, progress, table
@@ -45,7 +45,7 @@ def embeddings(catalog: Catalog) -> dict[str, Scores]:
 
 
 def run(catalog: Catalog, settings: Settings) -> None:
-    """spoiled sets, tables, wide data, text, regression, groups, label sets, matching pairs"""
+    """spoiled sets, tables, wide data, traps, recipes, text, regression, groups, label sets"""
     with threadpool_limits(1):
         by_fault = spoiled.by_fault(catalog)
         means = {fault: mean_of(sets.values()) for fault, sets in by_fault.items()}
@@ -68,5 +68,7 @@ def run(catalog: Catalog, settings: Settings) -> None:
             harm = {m: sum(row[m] > row[NOTHING] + WORSE_BY for row in every) for m in every[0]}
             summary[f"Cases of {len(every)} over {WORSE_BY} points worse"] = {**harm}
         show("Means of the groups", summary)
+        traps.run(catalog)
+        recipes.run(catalog)
         text.run(catalog)
         supervision.run(catalog)

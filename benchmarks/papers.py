@@ -40,7 +40,11 @@ def figure_4(catalog: Catalog) -> None:
         progress(f"LDMLT figure 4: {data.name}")
         rows.append([data.name, *(here(f, data.raw_folds()).error for f in learners.values())])
     rows += [["mean", *np.mean([row[1:] for row in rows], axis=0)]] if rows else []
-    table("LDMLT figure 4: 5-NN error in %", ["Set", *learners], rows)
+    table(
+        "LDMLT figure 4, with other triplets beside its own: 5-NN error in %",
+        ["Set", *learners],
+        rows,
+    )
 
 
 def figure_5(catalog: Catalog) -> None:
@@ -58,7 +62,8 @@ def figure_5(catalog: Catalog) -> None:
 
 def grouped_studies(catalog: Catalog) -> Iterator[tuple[str, list[Fold]]]:
     """Leave one group out of any set with a few groups; split gfe's videos in time too."""
-    for data in catalog.each(name for name in catalog.files if name not in GROUPED + RECORDS):
+    for_other_studies = (*GROUPED, *RECORDS, "glyphs")
+    for data in catalog.each(name for name in catalog.files if name not in for_other_studies):
         if data.group is None:
             continue
         folds = [data.fold(data.group != g, data.group == g) for g in np.unique(data.group)]

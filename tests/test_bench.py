@@ -12,7 +12,19 @@ from scipy import sparse
 pytest.importorskip("sklearn")
 
 import bench  # noqa: E402
-from benchmarks import big, compare, convex, data, measure, methods, papers, search, spoiled, ways  # noqa: E402
+from benchmarks import (
+    big,
+    compare,
+    convex,
+    data,
+    measure,
+    methods,
+    papers,
+    search,
+    spoiled,
+    traps,
+    ways,
+)  # noqa: E402
 from conftest import hidden_classes, nn_error  # noqa: E402
 
 
@@ -238,6 +250,26 @@ def test_messy_spoils_scikit_learns_own_sets_and_draws(tmp_path, monkeypatch, ca
     nothing, ours, _ = map(float, re.search(r"150 junk columns *\|(.*)\|", out)[1].split("|"))
     assert ours < nothing and "| diabetes" in out
     assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_messy_scores_the_traps_and_the_recipes(tmp_path, monkeypatch, capsys, rng):
+    monkeypatch.setattr(traps, "DRAWS", 1)
+    y = np.arange(2400) % 24
+    X = rng.normal(size=(24, 20))[y] + rng.normal(size=(2400, 20)) * np.repeat([0.3, 3], 10)
+    np.savez(tmp_path / "glyphs.npz", X=X, y=y, group=y // 6)
+    np.savez(tmp_path / "letter.npz", X=X, y=y)
+    bench.main(["messy", "--data", str(tmp_path), "--sets", "glyphs,letter,made_up"])
+    out = capsys.readouterr().out
+
+    def row(name):
+        return np.array(re.search(rf"\| {name}[^|]*\|(.*)\|", out)[1].split("|"), float)
+
+    assert row("Spectra")[1:].max() < row("Spectra")[0] / 2
+    for name in ("Half of the labels", "Ten pictures", "Ten known cases", "A thousand classes"):
+        assert row(name)[1:].max() < row(name)[0] + 10 < 70
+    cosine, _, of_unit_length, *_ = row("glyphs")
+    _, random_matches, _, near_matches, _ = row("letter")
+    assert of_unit_length < cosine and near_matches > 3 * random_matches
 
 
 def test_messy_scores_embeddings_and_text(tmp_path, monkeypatch, capsys, rng):
