@@ -4,7 +4,7 @@
     Learning With Triplet Constraints and Its Applications", IEEE Transactions
     on Image Processing 23(11), 2014.
 
-Version 0.7.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.8.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -91,7 +91,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "PAPER",
     "CompressedMetric",
@@ -226,7 +226,7 @@ def fit(
         and 1 the metric as learned. That is the default with the paper's strategies. "nearest" and
         "ranking" by default keep the columns' weights whole, and choose a power for the rest: on
         a large table by how well the cycles agree, and otherwise on held-out rows. A UserWarning
-        says if little or nothing is kept. An `init` comes back unchanged unless held-out rows
+        says if little or nothing is kept. At any size, an `init` stays unless held-out rows
         gain. If the rows are too few to hold any out, the power is 0.4, or less with an `init`.
     strategy : {"nearest", "ranking", "dynamic", "static", "random"}
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
@@ -247,7 +247,7 @@ def fit(
         A metric to start from, in the units of X. It replaces `standardize`.
     standardize : bool, optional
         By default the fit starts from the columns rescaled, as they are, or whitened, whichever
-        gives clearly the best neighbours. It then weighs each column by how clearly it parts the
+        gives clearly the best neighbours. It also weighs each column by how clearly it parts the
         classes. True never starts from the columns as they are, so the result is exactly free of
         their units. False starts from the Euclidean distance, and weighs nothing. The paper's
         strategies start from z-scores unless it is False.
@@ -1064,6 +1064,7 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int]) -> _Array:
 _PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
 _PIECE_WORK = 2**22  # entries of a matrix that a kernel may visit before Ctrl-C must be heard
 _NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_TINY32 = 1e-30  # the same where float32 must hold the quotient
 _CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
 
 
@@ -1161,8 +1162,8 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
     classes = labels.partitions(rng)[0]
     Z = (_tame_sparse if sparse.issparse(X) else _tame)(X, pool, start)
     share_met = partial(_share_met, samples=labels.samples(_TRIAL_ROWS, rng))
-    weigh = _diagonal_steps if start.is_compressed else _weigh_columns
-    weigh = partial(weigh, labels=labels, options=options)
+    weighing = _diagonal_steps if start.is_compressed else _weigh_columns
+    weigh = partial(weighing, labels=labels, options=options)
     start, weights, Y = _choose_start(Z, classes, start, share_met, weigh, options)
     Y -= _centre(Y)  # a sparse Z was not centred
 
@@ -1178,7 +1179,7 @@ def _fit_by_blocks(X: Any, labels: _Labels, start: _Start, options: _Options) ->
 
     def result(course: _Course) -> Any:
         F = course.mean
-        if start.U is not None and start.R is None:  # a new F must outweigh the part outside U
+        if start.U is not None and start.R is None:  # an `init` or whitening has set that balance
             F = F * _inside_gain(Z, Y, F)
         F = _raised(F, course.power() if goes_by_agreement else power)
         return _in_callers_units(start, weights, F, options.strength)
@@ -1222,7 +1223,7 @@ _LEAST_CYCLES = 4  # that any table may get; fewer stop short
 _MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
 _ROWS_PER_CYCLE = 8  # for each column; with fewer, the cycles would agree on the table's noise
 _MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
-_LARGE = 3  # times a sample's rows, beyond which two samples share too few to agree on noise
+_LARGE = 3  # times a sample's rows, beyond which the first samples share few of them
 _POWER_RATE = 3  # of the power that a large table keeps, for each unit of agreement
 _LEAST_POWER = 0.03  # that it keeps all the same; SMML's gamma must stay above 0
 _LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
@@ -1399,7 +1400,7 @@ def _weigh_triplets(D: _Array, is_neighbour: _Array) -> tuple[_Array, Any]:
     k = D.shape[1]
     mean_P, mean_Q = D.sum(axis=1) / is_neighbour.sum(axis=1).clip(1)
     unit = (mean_P + mean_Q) / 2 if k == 1 else mean_P.clip(_LEAST_UNIT * mean_Q, mean_Q)
-    unit[unit == 0] = np.inf  # copies teach nothing
+    unit[unit < _TINY32] = np.inf  # copies teach nothing
     P, Q = np.where(is_neighbour, D / unit, np.inf)
     pro = np.exp(-P / _SOFTNESS)
     contra = np.exp((_MARGIN - Q) / _SOFTNESS)
@@ -1617,7 +1618,6 @@ _WHITENED_LEAD = 0.1  # and whitened ones; the steps make up a smaller lead, wit
 _ONE_UNIT_COLUMNS = 15  # that must share the raw distance; in mixed units, a few rule it
 _ROWS_PER_VARIANCE = 8  # fewer make a direction look narrow by chance
 _FAINTEST = 1e-6  # variance that is whitened, as a share of the mean; less may be rounding
-_TINY32 = 1e-30  # added to a variance that may be zero; its root can be divided by in float32
 
 
 def _choose_start(
@@ -1627,6 +1627,7 @@ def _choose_start(
     share_met: Callable[[_Array], float],
     weigh: Callable[[Any], _Array],
     options: _Options,
+    whitened_lead: float = _WHITENED_LEAD,
 ) -> tuple[_Start, _Array, _Array]:
     """Choose among a start's candidates by their `share_met`, and let `weigh` weigh the columns.
 
@@ -1634,11 +1635,12 @@ def _choose_start(
     rows Z are changed in place.
     """
     chosen = "rescaled"
-    if "raw" in start.candidates and _has_one_unit(spread := start.columns.spread):
+    if "raw" in start.candidates and _has_one_unit(start.columns.spread):
+        spread = start.columns.spread
         to_raw = np.float32(spread / spread.max())
         if share_met(Z * to_raw) > share_met(Z) + _RAW_LEAD:
             chosen = "raw"
-            start = start._replace(scale=_as_scale(np.sign(spread)))  # 1, unless it is constant
+            start = start._replace(scale=np.where(spread > 0, 1, _CONSTANT_SCALE))
             Z *= to_raw
 
     weights = weigh(Z) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
@@ -1651,7 +1653,7 @@ def _choose_start(
         R = axes / np.sqrt(variances)
         whitened = _product(Y, R)
         whitened -= _centre(whitened)  # an offset in which all rows agree has been inflated
-        if share_met(whitened) > share_met(Y) + _WHITENED_LEAD:
+        if share_met(whitened) > share_met(Y) + whitened_lead:
             chosen = "whitened"
             start = start._replace(scale=start.scale / weights, R=R)  # R fits the weighted columns
             weights = np.ones_like(weights)
@@ -1670,7 +1672,10 @@ def _standardized(start: _Start, standardize: bool | None) -> _Start:
 
 
 def _has_one_unit(spread: _Array) -> bool:
-    """Tell whether many columns have a part in the raw distance."""
+    """Tell whether the raw distance has many columns, by their effective number.
+
+    That is the square of the sum of their parts, over the sum of the squares: k for k equal parts.
+    """
     parts = (spread / _as_scale(spread.max())) ** 2
     return parts.sum() ** 2 > _ONE_UNIT_COLUMNS * (parts @ parts)
 
@@ -1929,6 +1934,7 @@ def _step_count(triplets: _Array, d: int) -> int:
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
 _MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
+_GIVEN_LEAD = 0.05  # of a whitened start; it shows less on far pairs than on near triplets
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `_CONFLICTS`
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
@@ -1952,7 +1958,10 @@ class _Judged(NamedTuple):
 def _judged(E: _Array, similar: _Array, dissimilar: _Array, rng: _Rng) -> _Judged:
     """Look at some pairs under the start, in which the rows are E."""
     some = _enough_of(similar, rng), _enough_of(dissimilar, rng)
-    is_mined = _share_nearer(E, *some) < _MINED
+
+    # A few pairs easily fall short of a half by chance.
+    standard_error = np.sqrt(1 / 12 / min(map(len, some)))
+    is_mined = _share_nearer(E, *some) < min(_MINED, 0.5 - 2 * standard_error)
     classes = _joined_classes(similar, dissimilar, len(E)) if is_mined else None
     return _Judged(*some, is_mined, classes)
 
@@ -2037,7 +2046,7 @@ def _choose_given_start(
         start = start._replace(candidates=())
     share_met = partial(_share_nearer, first=judged.similar, second=judged.dissimilar)
     weigh = partial(_weigh_by_pairs, judged=judged)
-    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options)
+    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options, _GIVEN_LEAD)
 
 
 def _weigh_by_pairs(Z: _Array, judged: _Judged) -> _Array:
@@ -2309,8 +2318,7 @@ def _rescaled(X: Any, rows: _Array, scale: _Array) -> Any:
     """Return some rows of `X / scale` as a new array, centred unless it is sparse."""
     if sparse.issparse(X):
         return _times_columns(X[rows], 1 / scale)
-    Z = _floats(X[rows])
-    Z -= _centre(Z)
+    Z = _centred(X[rows])
     Z /= scale
     return Z
 
@@ -2338,10 +2346,6 @@ def _tame_sparse(X: Any, rows: _Array, start: _Start) -> Any:
 def _at_most_1(Z: Any) -> Any:
     """Shrink all values alike, so that products of many stay finite."""
     return Z / (abs(Z).max() or 1)
-
-
-def _sparse_diagonal(entries: _Array) -> Any:
-    return sparse.dia_array((entries, 0), (len(entries), len(entries)))
 
 
 def _stack(parts: Any) -> Any:
@@ -2375,8 +2379,8 @@ def _nearest_triplets(D: _Distances, y: _Array, N: int, rng: _Rng, n_jobs: int) 
 
 _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
-_KINDS_OF_CODE = 3  # different values that a column's codes may take,
-_WILD_SHARE = 0.02  # and one more for each cell in this share, as slips and glitches all differ
+_KINDS_OF_CODE = 3  # different values that a column's codes may take;
+_WILD_JUMP = 30  # more, as slips of a unit make, must lie this many times as far out
 _LEAST_ORDINARY = 8  # values beside the median's own; fewer leave such a jump by chance
 _CACHED_ENTRIES = 2**16  # of a temporary array that is to stay in the cache
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
@@ -2422,21 +2426,22 @@ def _measure_all(X: _Array) -> _Array:
 def _code_limit(sizes: _Array) -> _Array:
     """Return the size beyond which a value is a code. A row of `sizes` is one column's.
 
-    The ordinary values end at the first wide jump among the farthest, or else with the last.
+    The ordinary values end at the first wide jump among the farthest, or else with the last. The
+    limit lies a jump beyond them, and so holds for rows that were not measured too.
     """
     suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
     farthest = np.sort(sizes)[:, -suspects - 1 :]
-    is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
+
+    # Many different values may be a rare class, or a machine at work. They need a wider jump.
+    is_new_value = farthest[:, 1:] > farthest[:, :-1]
+    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # from each value on
+    least_jump = np.where(different <= _KINDS_OF_CODE, _JUMP, _WILD_JUMP)
+    is_jump = farthest[:, 1:] > least_jump * farthest[:, :-1]
 
     # In a column of mostly one value, codes must be the fewer of the others.
-    codes = np.arange(is_jump.shape[1], 0, -1)  # that each jump would make
-    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - codes
-    is_jump &= ordinary >= codes.clip(_LEAST_ORDINARY)
-
-    # Many different values out there are real, such as those of a machine that is mostly idle.
-    is_new_value = farthest[:, 1:] > farthest[:, :-1]
-    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # beyond each jump
-    is_jump &= different <= _WILD_SHARE * sizes.shape[1] + _KINDS_OF_CODE
+    beyond = np.arange(is_jump.shape[1], 0, -1)  # how many values lie beyond each jump
+    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - beyond
+    is_jump &= ordinary >= beyond.clip(_LEAST_ORDINARY)
     before_jump = farthest[:, :-1].min(axis=1, where=is_jump, initial=np.inf)
     return _JUMP * np.minimum(before_jump, farthest[:, -1])
 
@@ -2537,8 +2542,8 @@ def _draws(classes: _Array, size: int, rng: _Rng) -> Iterator[_Array]:
     classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
-    while len(rows) <= size:
-        yield rows
+    if len(rows) <= size:
+        yield from itertools.repeat(rows)
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))
@@ -2714,7 +2719,7 @@ def _terms(M: Any, d: int) -> list[tuple[int, Any]]:
     if not isinstance(M, CompressedMetric):
         return [(1, _any_factor(M, d)[0].T)]
     U, F, scale = _check_compressed(M, d)
-    rescale = _sparse_diagonal(1 / scale)
+    rescale = sparse.dia_array((1 / scale, 0), (d, d))
     return [(1, rescale), (1, rescale @ U @ _power(F, 0.5)), (-1, rescale @ U)]  # equation (8)
 
 

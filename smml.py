@@ -4,7 +4,7 @@
     Manifold", DIFF-CV workshop, BMVA Press, 2015. Numbers follow the authors' short
     version, whose section 5 adds the hinge problem (7).
 
-Version 0.7.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
+Version 0.8.0 of ldmlt-smml. Copyright (c) 2026 the ldmlt-smml authors, under the
 MIT licence (SPDX-License-Identifier: MIT). This file works alone; it needs NumPy,
 SciPy and Numba.
 
@@ -89,7 +89,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = ["PAPER", "cayley", "components", "fit", "fit_pairs", "solve", "transform"]
 
 _Array = NDArray[Any]
@@ -216,7 +216,7 @@ def fit(
         Directions that it ignores stay ignored; a full-rank "logdet" fit drops no more.
     standardize : bool, optional
         By default the fit starts from the columns rescaled, as they are, or whitened, whichever
-        gives clearly the best neighbours. It then weighs each column by how clearly it parts the
+        gives clearly the best neighbours. It also weighs each column by how clearly it parts the
         classes. True never starts from the columns as they are, so the result is exactly free of
         their units. False starts from the Euclidean distance, and weighs nothing. This start is
         M0. With "random" it is z-scores, unless this is False.
@@ -731,6 +731,7 @@ def _distance_percentiles(E: _Array, levels: tuple[int, int]) -> _Array:
 _PIECE_ENTRIES = 2**20  # of a temporary array, which then takes 8 MiB
 _PIECE_WORK = 2**22  # entries of a matrix that a kernel may visit before Ctrl-C must be heard
 _NEGLIGIBLE = 1e-100  # added to a sum that may be zero, before dividing by it
+_TINY32 = 1e-30  # the same where float32 must hold the quotient
 _CENTRE_ROWS = 16  # whose median is taken for the centre; enough that a few outliers lose
 
 
@@ -895,10 +896,10 @@ def _cycle_count(classes: _Array, d: int, is_large: bool, options: _Options) -> 
     """Return the most cycles that may move M0. A small table gets none."""
     if options.method.regularizer not in _REGULARIZERS.values():
         return 0  # a caller's own may bound w, which only means something from the caller's M0
-    count = min(_cycle_limit(classes, d), _MOST_CYCLES)
-    count -= _LEAST_CYCLES  # `_picking_rounds` stands in for those,
+    most = min(_cycle_limit(classes, d), _MOST_CYCLES)
+    count = most - _LEAST_CYCLES  # `_picking_rounds` stands in for those
     if is_large:
-        count = max(count, 2)  # but it takes two to agree
+        count = max(count, 2)  # so that there is an agreement to go by
     return min(count, options.max_iter // 2)
 
 
@@ -940,7 +941,7 @@ def _nearest_pairs(
 
     # Each anchor's distances get a unit of their own, or far anchors would rule the squared
     # loss. A usual radius keeps anchors in crowded places from ruling it instead.
-    unit = (radius + np.percentile(radius, _USUAL_RADIUS)) / 2
+    unit = (radius + np.percentile(radius, _USUAL_RADIUS)) / 2 + _TINY32
 
     kind, nth, a = np.nonzero(near[:, :_PAIRS] != anchors)  # one entry a pair
     Z = _weighted(E[anchors[a]] - E[near[kind, nth, a]], unit[a] ** -0.5)
@@ -967,7 +968,7 @@ _LEAST_CYCLES = 4  # that any table may get; fewer stop short
 _MOST_CYCLES = 32  # by default; more still gain on some large tables, but slowly
 _ROWS_PER_CYCLE = 8  # for each column; with fewer, the cycles would agree on the table's noise
 _MOST_GROWTH = 8  # of a sample, whose search takes time in proportion
-_LARGE = 3  # times a sample's rows, beyond which two samples share too few to agree on noise
+_LARGE = 3  # times a sample's rows, beyond which the first samples share few of them
 _POWER_RATE = 3  # of the power that a large table keeps, for each unit of agreement
 _LEAST_POWER = 0.03  # that it keeps all the same; SMML's gamma must stay above 0
 _LEAST_WEIGHT = 1e-8  # of a direction, as a share of all; rounding would lose a lighter one
@@ -1361,7 +1362,6 @@ _WHITENED_LEAD = 0.1  # and whitened ones; the steps make up a smaller lead, wit
 _ONE_UNIT_COLUMNS = 15  # that must share the raw distance; in mixed units, a few rule it
 _ROWS_PER_VARIANCE = 8  # fewer make a direction look narrow by chance
 _FAINTEST = 1e-6  # variance that is whitened, as a share of the mean; less may be rounding
-_TINY32 = 1e-30  # added to a variance that may be zero; its root can be divided by in float32
 
 
 def _choose_start(
@@ -1371,6 +1371,7 @@ def _choose_start(
     share_met: Callable[[_Array], float],
     weigh: Callable[[Any], _Array],
     options: _Options,
+    whitened_lead: float = _WHITENED_LEAD,
 ) -> tuple[_Start, _Array, _Array]:
     """Choose among a start's candidates by their `share_met`, and let `weigh` weigh the columns.
 
@@ -1378,11 +1379,12 @@ def _choose_start(
     rows Z are changed in place.
     """
     chosen = "rescaled"
-    if "raw" in start.candidates and _has_one_unit(spread := start.columns.spread):
+    if "raw" in start.candidates and _has_one_unit(start.columns.spread):
+        spread = start.columns.spread
         to_raw = np.float32(spread / spread.max())
         if share_met(Z * to_raw) > share_met(Z) + _RAW_LEAD:
             chosen = "raw"
-            start = start._replace(scale=_as_scale(np.sign(spread)))  # 1, unless it is constant
+            start = start._replace(scale=np.where(spread > 0, 1, _CONSTANT_SCALE))
             Z *= to_raw
 
     weights = weigh(Z) if start.weighs_columns else np.ones(Z.shape[1], np.float32)
@@ -1395,7 +1397,7 @@ def _choose_start(
         R = axes / np.sqrt(variances)
         whitened = _product(Y, R)
         whitened -= _centre(whitened)  # an offset in which all rows agree has been inflated
-        if share_met(whitened) > share_met(Y) + _WHITENED_LEAD:
+        if share_met(whitened) > share_met(Y) + whitened_lead:
             chosen = "whitened"
             start = start._replace(scale=start.scale / weights, R=R)  # R fits the weighted columns
             weights = np.ones_like(weights)
@@ -1414,7 +1416,10 @@ def _standardized(start: _Start, standardize: bool | None) -> _Start:
 
 
 def _has_one_unit(spread: _Array) -> bool:
-    """Tell whether many columns have a part in the raw distance."""
+    """Tell whether the raw distance has many columns, by their effective number.
+
+    That is the square of the sum of their parts, over the sum of the squares: k for k equal parts.
+    """
     parts = (spread / _as_scale(spread.max())) ** 2
     return parts.sum() ** 2 > _ONE_UNIT_COLUMNS * (parts @ parts)
 
@@ -1612,7 +1617,7 @@ def _fit_given(X: _Array, given: _Given, start: _Start, options: _Options) -> _A
 
     def pose(M0: _Start) -> tuple[_Array, _Pairs, _Start]:
         """Return the rows and the pairs where M0 is I, and M0 at the size of the targets."""
-        rows = _tame(X, pool, M0) if given.b is None else _rescaled(X, pool, M0.scale)
+        rows = _tame(X, pool, M0) if given.b is None else _centred(X[pool]) / M0.scale
         E = M0.coordinates(rows)
         posed, size = _posed(_differences(E, pairs), given.sign, given.b, M0.weighs_columns)
         return E, posed, M0._replace(scale=M0.scale * size)
@@ -1683,6 +1688,7 @@ def _posed(
 # `similar` and `dissimilar` are (m, 2) row numbers. The rows of P and Q are their differences.
 
 _MINED = 0.47  # if the start meets a smaller share of them, judgements were picked for being hard
+_GIVEN_LEAD = 0.05  # of a whitened start; it shows less on far pairs than on near triplets
 _CONFLICTS = 0.05  # the share of dissimilar pairs that may lie within what is taken for a class
 _LARGE_CLASSES = 0.15  # hold this share of shuffled pairs, which is far above `_CONFLICTS`
 _SOUND = 0.6  # the least share in which similar pairs must beat random ones, once learned,
@@ -1706,7 +1712,10 @@ class _Judged(NamedTuple):
 def _judged(E: _Array, similar: _Array, dissimilar: _Array, rng: _Rng) -> _Judged:
     """Look at some pairs under the start, in which the rows are E."""
     some = _enough_of(similar, rng), _enough_of(dissimilar, rng)
-    is_mined = _share_nearer(E, *some) < _MINED
+
+    # A few pairs easily fall short of a half by chance.
+    standard_error = np.sqrt(1 / 12 / min(map(len, some)))
+    is_mined = _share_nearer(E, *some) < min(_MINED, 0.5 - 2 * standard_error)
     classes = _joined_classes(similar, dissimilar, len(E)) if is_mined else None
     return _Judged(*some, is_mined, classes)
 
@@ -1791,7 +1800,7 @@ def _choose_given_start(
         start = start._replace(candidates=())
     share_met = partial(_share_nearer, first=judged.similar, second=judged.dissimilar)
     weigh = partial(_weigh_by_pairs, judged=judged)
-    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options)
+    return _choose_start(Z, np.zeros(len(Z), int), start, share_met, weigh, options, _GIVEN_LEAD)
 
 
 def _weigh_by_pairs(Z: _Array, judged: _Judged) -> _Array:
@@ -1937,14 +1946,6 @@ def _start_for(
     return _standardized(start._replace(rank=most if d > min(n, most) else None), standardize)
 
 
-def _rescaled(X: _Array, rows: _Array, scale: _Array) -> _Array:
-    """Return some rows of `X / scale` as a new array, centred."""
-    Z = _floats(X[rows])
-    Z -= _centre(Z)
-    Z /= scale
-    return Z
-
-
 def _lowered_rank(Z: _Array, options: _Options) -> int:
     """Return the rank to learn at: d, or the caller's, lowered to that of Z."""
     d = Z.shape[1]
@@ -1969,8 +1970,8 @@ def _warn_if_zero(M: _Array) -> _Array:
 
 _SUSPECT_SHARE = 0.1  # of a column's values, the farthest from its median, may be codes
 _JUMP = 10  # such as -9999, if they lie this many times as far out as the next value
-_KINDS_OF_CODE = 3  # different values that a column's codes may take,
-_WILD_SHARE = 0.02  # and one more for each cell in this share, as slips and glitches all differ
+_KINDS_OF_CODE = 3  # different values that a column's codes may take;
+_WILD_JUMP = 30  # more, as slips of a unit make, must lie this many times as far out
 _LEAST_ORDINARY = 8  # values beside the median's own; fewer leave such a jump by chance
 _CACHED_ENTRIES = 2**16  # of a temporary array that is to stay in the cache
 _CONSTANT = 1e-13  # a column that varies by less than this share of its size is constant
@@ -2016,21 +2017,22 @@ def _measure_all(X: _Array) -> _Array:
 def _code_limit(sizes: _Array) -> _Array:
     """Return the size beyond which a value is a code. A row of `sizes` is one column's.
 
-    The ordinary values end at the first wide jump among the farthest, or else with the last.
+    The ordinary values end at the first wide jump among the farthest, or else with the last. The
+    limit lies a jump beyond them, and so holds for rows that were not measured too.
     """
     suspects = int(np.ceil(_SUSPECT_SHARE * sizes.shape[1]))
     farthest = np.sort(sizes)[:, -suspects - 1 :]
-    is_jump = farthest[:, 1:] > _JUMP * farthest[:, :-1]
+
+    # Many different values may be a rare class, or a machine at work. They need a wider jump.
+    is_new_value = farthest[:, 1:] > farthest[:, :-1]
+    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # from each value on
+    least_jump = np.where(different <= _KINDS_OF_CODE, _JUMP, _WILD_JUMP)
+    is_jump = farthest[:, 1:] > least_jump * farthest[:, :-1]
 
     # In a column of mostly one value, codes must be the fewer of the others.
-    codes = np.arange(is_jump.shape[1], 0, -1)  # that each jump would make
-    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - codes
-    is_jump &= ordinary >= codes.clip(_LEAST_ORDINARY)
-
-    # Many different values out there are real, such as those of a machine that is mostly idle.
-    is_new_value = farthest[:, 1:] > farthest[:, :-1]
-    different = np.cumsum(is_new_value[:, ::-1], axis=1)[:, ::-1]  # beyond each jump
-    is_jump &= different <= _WILD_SHARE * sizes.shape[1] + _KINDS_OF_CODE
+    beyond = np.arange(is_jump.shape[1], 0, -1)  # how many values lie beyond each jump
+    ordinary = np.count_nonzero(sizes, axis=1, keepdims=True) - beyond
+    is_jump &= ordinary >= beyond.clip(_LEAST_ORDINARY)
     before_jump = farthest[:, :-1].min(axis=1, where=is_jump, initial=np.inf)
     return _JUMP * np.minimum(before_jump, farthest[:, -1])
 
@@ -2131,8 +2133,8 @@ def _draws(classes: _Array, size: int, rng: _Rng) -> Iterator[_Array]:
     classes = _lone_rows_as_one(classes)
     small_codes = classes.astype(np.min_scalar_type(classes.max(initial=0)))  # which sort faster
     rows = np.argsort(small_codes, kind="stable")
-    while len(rows) <= size:
-        yield rows
+    if len(rows) <= size:
+        yield from itertools.repeat(rows)
     sizes = np.bincount(classes)
     sizes = sizes[sizes > 0]
     due = size * np.maximum(sizes / len(rows), _EVEN_SHARE / len(sizes))

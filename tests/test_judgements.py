@@ -126,7 +126,7 @@ def test_constant_columns_do_not_pass_for_columns_in_which_matches_agree(fit, rn
     triplets = class_triplets(y, 40, rng)
     tables = X, np.c_[X, np.zeros((200, 30))]
     options = {"gamma": 1e-6} if fit is from_pairs else INSIST[fit]
-    plain, padded = (fit(A, triplets, **options)[:20, :20] for A in tables)
+    plain, padded = (fit(A, triplets, standardize=False, **options)[:20, :20] for A in tables)
     assert np.linalg.cond(padded) < 1.5 * np.linalg.cond(plain)
 
 
@@ -322,6 +322,14 @@ def test_boundary_triplets_that_join_into_no_classes_are_given_up_with_a_warning
     with pytest.warns(UserWarning, match=GIVES_UP):
         M = fit(X, triplets)
     assert_allclose(shape_of(M), shape_of(np.diag(1 / X.var(axis=0))), atol=1e-6)
+
+
+def test_a_few_matches_seldom_pass_for_mined_by_chance(rng, capsys):
+    """Under the start, a match of these is no nearer than any other pair."""
+    for _ in range(40):
+        X, pairs = rng.normal(size=(120, 5)), np.arange(120).reshape(60, 2)
+        smml.fit_pairs(X, pairs, np.arange(60) < 10, gamma=1, verbose=True)
+    assert capsys.readouterr().err.count("not mined") >= 34
 
 
 @both

@@ -27,6 +27,7 @@ from conftest import (
     chunked,
     hidden_classes,
     matching_pairs,
+    nearest_rows,
     nn_error,
     orthonormal,
     vote_error,
@@ -135,6 +136,22 @@ def test_the_larger_of_two_values_among_zeros_is_no_code(fit, rng):
     X = np.c_[rng.normal(size=12), np.r_[1, 0.01, np.zeros(10)]]
     weights = starting_metric(fit, X, np.arange(12) % 2).diagonal()
     assert weights[1] < 50 * weights[0]
+
+
+@from_labels
+@pytest.mark.parametrize("far", [45, 100, 1000])
+def test_a_rare_class_far_out_in_one_column_is_not_lost_as_codes(fit, far, rng):
+    y = np.arange(6000) % 100 == 0
+    X = rng.normal(size=(6000, 30))
+    X[y, 0] += far
+    assert y[4000:][nearest_rows(X[4000:], fit(X[:4000], y[:4000]))[y[4000:]]].all()
+
+
+@each("fit", [ldmlt.fit, ldmlt.fit_compressed, smml.fit])
+def test_values_of_very_different_sizes_leave_a_finite_metric(fit, rng):
+    y = np.arange(150) % 8
+    X = np.exp(5 * (rng.normal(size=(150, 50)) + y[:, None] * rng.normal(size=50)))
+    works(fit, X, y, standardize=False)
 
 
 def test_a_huge_cell_of_sparse_rows_is_ignored():

@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose
 
 import ldmlt
 import smml
-from conftest import nearest_rows, nn_error, shape_of
+from conftest import as_pairs, class_triplets, nearest_rows, nn_error, shape_of
 
 
 def spectra(n, rng, d=32, size=3):
@@ -63,6 +63,15 @@ every_fit = each("fit", [*FRIENDLY, with_groups, label_sets, low_rank])
 def test_a_shared_baseline_is_whitened_away(fit, n, d, size, rng):
     X, y = spectra(n + 600, rng, d, size)
     assert nn_error(X[n:], y[n:], fit(X[:n], y[:n])) < 0.2 < 0.6 < nn_error(X[n:], y[n:])
+
+
+@each("fit", [ldmlt.fit_triplets, lambda X, triplets: smml.fit_pairs(X, *as_pairs(triplets))])
+def test_judgements_choose_whitening_on_a_small_lead(fit, rng):
+    """The classes overlap, so even whitened rows meet only 58% of random pairs."""
+    y = np.arange(1200) % 4
+    X = rng.normal(size=(1200, 30)) + 0.6 * rng.normal(size=(4, 30))[y]
+    X += 30 * rng.normal(size=(1200, 8)) @ rng.normal(size=(8, 30))
+    assert nn_error(X[600:], y[600:], fit(X[:600], class_triplets(y[:600], 3000, rng))) < 0.45
 
 
 @from_labels

@@ -172,7 +172,6 @@ def test_the_code_that_both_modules_hold_is_identical():
     own |= {
         "_fit_given",
         "_with_directions",
-        "_rescaled",
         "_Start",
         "_in_callers_units",
     }
