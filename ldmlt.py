@@ -232,8 +232,8 @@ def fit(
         How each cycle gets its triplets. "nearest" makes a row's few nearest rows right, for
         a neighbour vote. "ranking" puts its whole class before the others, for search,
         clustering and plots. Both step on many triplets at once, from samples of the rows.
-        The others are Algorithm 3 on every row: "dynamic" is section III-E, "static" picks
-        such triplets only once, and "random" ignores distances.
+        The others use every row. "dynamic" is Algorithm 3, "random" ignores distances as table II
+        does, and "static" picks the triplets of "dynamic" only once, as earlier work did.
     alpha : float in (0, 1), optional
         The learning rate: 0.5 with "nearest" and "ranking", whose steps are few, and
         otherwise 2 / (5 n).
