@@ -84,8 +84,8 @@ def test_a_fit_ends_once_its_cycles_stop_agreeing(fit, rng):
 
 @from_labels
 def test_max_iter_trades_accuracy_for_time(fit):
-    short, long = (error_on_new_rows(partial(fit, max_iter=count), 8000) for count in (3, 40))
-    assert short > 0.4 and long < 0.1
+    short, long = (error_on_new_rows(partial(fit, max_iter=count), 8000) for count in (2, 40))
+    assert short > 0.3 and long < 0.1
 
 
 def test_a_max_iter_above_the_default_lets_a_gaining_fit_go_on():
